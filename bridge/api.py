@@ -1,0 +1,185 @@
+"""The verbs. docs/api.md describes their arguments."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from bridge.core.extents import release_spills
+from bridge.core.team import Team
+from bridge.jobs import verifying
+from bridge.jobs.converting import Conversion
+from bridge.jobs.destinations import format_for, side_of, storable
+from bridge.jobs.inspecting import summarise
+from bridge.jobs.planning import Options, plan_for, summarised
+from bridge.jobs.sources import Source, is_path, open_source, team_for
+from bridge.mapping.planner import Planned
+from bridge.reports.progress import shown
+from bridge.reports.results import Plan, Report, Summary
+
+Globs = str | Iterable[str]
+ShowProgress = bool | Callable[[int, int], None] | None
+
+
+def _open(source: Any, like: Any, mesh: Any = None) -> tuple[Source, Source | None, Team]:
+    team = team_for([source, like, mesh])
+    return open_source(source, team), None if like is None else open_source(like, team, "like"), team
+
+
+def _in_memory(planned: Planned, build: Callable[[Any], Any], progress: ShowProgress) -> Any:
+    for note in planned.notes:
+        warnings.warn(note, stacklevel=3)
+    try:
+        with shown(progress) as callback:
+            return build(callback)
+    finally:
+        release_spills()
+
+
+def to_jax(
+    source: Any,
+    *,
+    like: Any = None,
+    rules: Any = (),
+    mesh: Any = None,
+    copy: bool = True,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: Any = None,
+    direction: str | None = None,
+    progress: ShowProgress = None,
+) -> Any:
+    """A checkpoint or a state in memory, as JAX arrays: in the source's own containers, or in those of `like`.
+
+    Each device's shard is read straight from the source. The result is a snapshot, unless `copy=False` lets it share
+    memory. With sharded live state, every rank of its mesh must call this.
+
+    >>> import torch
+    >>> to_jax({"fc.weight": torch.ones(2, 3)})["fc.weight"].shape
+    (2, 3)
+    """
+    from bridge.interop.into_jax import into_jax
+
+    opened, template, team = _open(source, like)
+    options = Options(rules, direction, None, subtree, include, exclude, dtype)
+    planned = team.local(lambda: plan_for(opened, "jax", template, options))
+    return _in_memory(planned, lambda callback: into_jax(planned, template, mesh, copy, team, callback), progress)
+
+
+def to_torch(
+    source: Any,
+    *,
+    like: Any = None,
+    rules: Any = (),
+    mesh: Any = None,
+    copy: bool = True,
+    lr: Any = None,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: Any = None,
+    direction: str | None = None,
+    progress: ShowProgress = None,
+) -> Any:
+    """The mirror of `to_jax`: a state dict, with DTensors where `like` has them or `mesh` asks for them.
+
+    `lr` is the learning rate to go on with, where an Optax state has moved on under a schedule. With DTensors on
+    either side, every rank of their mesh must call this.
+
+    >>> import jax.numpy as jnp
+    >>> to_torch({"fc": {"kernel": jnp.ones((3, 2))}})["fc"]["kernel"].shape
+    torch.Size([3, 2])
+    """
+    from bridge.interop.into_torch import into_torch
+
+    opened, template, team = _open(source, like, mesh)
+    opened.side = opened.side or "jax"
+    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    planned = team.local(lambda: plan_for(opened, "torch", template, options))
+    return _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, team, callback), progress)
+
+
+def convert(
+    source: Any,
+    destination: str | os.PathLike[str],
+    *,
+    to: str | None = None,
+    like: Any = None,
+    rules: Any = (),
+    direction: str | None = None,
+    lr: Any = None,
+    step: int | None = None,
+    item: str | Sequence[str] = "default",
+    max_memory: int | str = "512MiB",
+    overwrite: bool = False,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: Any = None,
+    group: Any = None,
+    progress: ShowProgress = None,
+) -> Report:
+    """Stream `source` into a new checkpoint, which appears complete or not at all.
+
+    With sharded live state, every rank must call this, and each writes its own shards. Any other source is converted
+    by this process alone, unless the ranks of a process `group` are to share the work.
+    """
+    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    team = team_for([] if is_path(source) else [source], group, reach="root")
+    prepared = Conversion(source, destination, to, like, options, step, item, max_memory, overwrite).prepare(team)
+    with shown(progress) as callback:
+        return prepared.run(team, callback)
+
+
+def plan(
+    source: Any,
+    *,
+    to: str | None = None,
+    like: Any = None,
+    rules: Any = (),
+    direction: str | None = None,
+    lr: Any = None,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: Any = None,
+) -> Plan:
+    """What `convert` would do to every entry. It raises with all that is wrong, and moves no data."""
+    opened, template, _ = _open(source, like)
+    format = format_for(opened, template, to)
+    planned = plan_for(
+        opened, side_of(format), template, Options(rules, direction, lr, subtree, include, exclude, dtype)
+    )
+    if opened.checkpoint:
+        storable(planned.tree, format)
+    return summarised(planned, format)
+
+
+def inspect(source: Any) -> Summary:
+    """The entries of a checkpoint or a state, with their shapes, dtypes, sizes and shardings. Reads no tensor data."""
+    return summarise(_open(source, None)[0])
+
+
+def verify(
+    source: Any,
+    converted: Any = None,
+    *,
+    like: Any = None,
+    rules: Any = (),
+    direction: str | None = None,
+    lr: Any = None,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: Any = None,
+    progress: ShowProgress = None,
+) -> Report:
+    """Check `source` against its checksums, or compare the bits of `converted` with what converting it gives.
+
+    A mismatch makes `.ok` false. A checkpoint that cannot be opened raises.
+    """
+    with shown(progress) as callback:
+        return verifying.verify(
+            source, converted, like, Options(rules, direction, lr, subtree, include, exclude, dtype), callback
+        )

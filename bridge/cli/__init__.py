@@ -1,0 +1,5 @@
+"""The `statebridge` command."""
+
+from bridge.cli.commands import main
+
+__all__ = ["main"]

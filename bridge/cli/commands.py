@@ -1,0 +1,184 @@
+"""The commands. Each imports its work only when it runs, so that `--help` is instant."""
+
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from bridge.cli.session import session, show
+
+app = typer.Typer(
+    help="Move PyTorch model and optimizer state to and from JAX.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+# Paths are taken as text, since Path would mangle a URL.
+Source = Annotated[str, Argument(metavar="SRC", help="A checkpoint in any format, or hf://ORG/NAME.")]
+RuleFiles = Annotated[list[str] | None, Option("--rules", metavar="FILE", help="A TOML file of rules.")]
+Preset = Annotated[str | None, Option("--preset", metavar="NAME", help="Ready-made rules; see the presets command.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="K=V", help="A setting of the preset.")]
+Like = Annotated[str | None, Option(metavar="CKPT", help="A checkpoint with the structure and dtypes to produce.")]
+Direction = Annotated[str | None, Option(metavar="D", help="Which way the rules run: to_jax or to_torch.")]
+Rates = Annotated[
+    list[float] | None, Option("--lr", metavar="X", help="The learning rate to go on with, or one per group.")
+]
+Subtree = Annotated[str | None, Option(metavar="P", help="Keep this branch, and drop its prefix.")]
+Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Keep only the dotted names that match.")]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Leave out the dotted names that match.")]
+Dtype = Annotated[str | None, Option(metavar="D", help="Cast the model's floating-point tensors, as to bfloat16.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Show the plan, and write nothing.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _rules(files: list[str] | None, name: str | None, settings: list[str] | None) -> Any:
+    from bridge.mapping.presets import preset
+    from bridge.mapping.rules import collect
+
+    pairs = [setting.partition("=") for setting in settings or ()]
+    if pairs and (name is None or not all(equals for _, equals, _ in pairs)):
+        raise typer.BadParameter("It takes KEY=VALUE, and needs a preset.", param_hint="--set")
+    return collect(
+        [preset(name, **{key.strip(): value.strip() for key, _, value in pairs}) if name else (), files or ()]
+    )
+
+
+def _usage(options: Any, to: str | None = None, max_memory: str = "512MiB") -> Any:
+    """A value that no source could make right is wrong usage."""
+    from bridge.core.errors import BridgeError
+    from bridge.jobs.planning import checked_options
+
+    try:
+        return checked_options(options, to, max_memory)
+    except BridgeError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+@app.command()
+def convert(
+    source: Source,
+    destination: Annotated[str, Argument(metavar="DST", help="Where to write. It appears complete or not at all.")],
+    to: Annotated[
+        str | None,
+        Option(metavar="F", help="orbax, dcp, safetensors or torch. Default: by DST's suffix, or else the other side."),
+    ] = None,
+    rules: RuleFiles = None,
+    preset: Preset = None,
+    settings: Settings = None,
+    like: Like = None,
+    direction: Direction = None,
+    lr: Rates = None,
+    step: Annotated[
+        int | None, Option(metavar="N", min=0, help="Write DST/N/ITEM, as a CheckpointManager does.")
+    ] = None,
+    item: Annotated[
+        list[str] | None, Option(metavar="NAME", help="The step's item. Several take the top-level keys.")
+    ] = None,
+    subtree: Subtree = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    dtype: Dtype = None,
+    max_memory: Annotated[str, Option(metavar="SIZE", help="A bound on each process's buffers.")] = "512MiB",
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a checkpoint at DST, once the new one is complete.")
+    ] = False,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Convert a checkpoint. Under torchrun, the ranks share the work."""
+    from bridge.jobs.converting import Conversion
+    from bridge.jobs.planning import Options
+    from bridge.reports.progress import shown
+
+    with session(shared=True) as team:
+        options = Options(_rules(rules, preset, settings), direction, lr or None, subtree, include, exclude, dtype)
+        items = item if item and len(item) > 1 else item[0] if item else "default"
+        conversion = Conversion(
+            source, destination, to, like, _usage(options, to, max_memory), step, items, max_memory, overwrite
+        )
+        prepared = conversion.prepare(team)
+        if dry_run:
+            prepared.check()
+            return show(prepared.plan, json, team)
+        with shown(team.rank == 0) as progress:
+            report = prepared.run(team, progress)
+        return show(report, json, team)
+
+
+@app.command()
+def inspect(source: Source, json: Json = False) -> None:
+    """Show what a checkpoint holds, without reading its tensors."""
+    from bridge import api
+
+    with session() as team:
+        show(api.inspect(source), json, team)
+
+
+@app.command()
+def verify(
+    source: Source,
+    converted: Annotated[str | None, Argument(help="What SRC was converted to.")] = None,
+    rules: RuleFiles = None,
+    preset: Preset = None,
+    settings: Settings = None,
+    like: Like = None,
+    direction: Direction = None,
+    lr: Rates = None,
+    subtree: Subtree = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    dtype: Dtype = None,
+    json: Json = False,
+) -> None:
+    """Check a checkpoint's checksums, or compare two, bit for bit."""
+    from bridge.jobs import verifying
+    from bridge.jobs.planning import Options
+    from bridge.reports.progress import shown
+
+    with session() as team:
+        options = _usage(
+            Options(_rules(rules, preset, settings), direction, lr or None, subtree, include, exclude, dtype)
+        )
+        with shown(True) as progress:
+            report = verifying.verify(source, converted, like, options, progress)
+        show(report, json, team)
+
+
+@app.command()
+def batch(
+    file: Annotated[str, Argument(metavar="JOBS.toml", help="The jobs. Its paths are relative to it.")],
+    jobs: Annotated[int, Option(metavar="N", min=1, help="How many jobs run at once.")] = 1,
+    max_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="A bound on the buffers of all the jobs together.")
+    ] = None,
+    dry_run: DryRun = False,
+    json: Json = False,
+) -> None:
+    """Run many conversions, and skip those that are up to date."""
+    from bridge.batch import running
+    from bridge.formats.detect import local_path
+    from bridge.reports.progress import shown
+
+    with session(shared=True) as team:
+        with shown(team.rank == 0) as progress:
+            result = running.run(local_path(file), jobs, dry_run, max_memory, team, progress)
+        show(result, json, team)
+
+
+@app.command()
+def presets(
+    name: Annotated[str | None, Argument(help="A preset to print as TOML.")] = None, settings: Settings = None
+) -> None:
+    """List the presets, or print one as a rules file."""
+    from bridge.mapping.presets import PRESETS
+
+    with session():
+        listing = "".join(f"{known:<26}{rules.__doc__}\n" for known, rules in PRESETS.items())
+        print(listing if name is None else _rules(None, name, settings).to_toml(), end="")
+
+
+def main() -> None:
+    app(prog_name="statebridge")

@@ -1,0 +1,87 @@
+"""The dtypes that we move, by the name that torch and NumPy share, and casts between them."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from bridge.core.errors import BridgeError, nearest
+
+# name: (safetensors code, torch's typed storage). Torch has every one of these.
+_TABLE: dict[str, tuple[str | None, str | None]] = {
+    "bool": ("BOOL", "BoolStorage"),
+    "uint8": ("U8", "ByteStorage"),
+    "uint16": ("U16", None),
+    "uint32": ("U32", None),
+    "uint64": ("U64", None),
+    "int8": ("I8", "CharStorage"),
+    "int16": ("I16", "ShortStorage"),
+    "int32": ("I32", "IntStorage"),
+    "int64": ("I64", "LongStorage"),
+    "float16": ("F16", "HalfStorage"),
+    "bfloat16": ("BF16", "BFloat16Storage"),
+    "float32": ("F32", "FloatStorage"),
+    "float64": ("F64", "DoubleStorage"),
+    "complex64": ("C64", "ComplexFloatStorage"),
+    "complex128": (None, "ComplexDoubleStorage"),
+    "float8_e4m3fn": ("F8_E4M3", None),
+    "float8_e4m3fnuz": ("F8_E4M3FNUZ", None),
+    "float8_e5m2": ("F8_E5M2", None),
+    "float8_e5m2fnuz": ("F8_E5M2FNUZ", None),
+    "float8_e8m0fnu": ("F8_E8M0", None),
+}
+_JAX_ONLY = ("int4", "int2", "float4_e2m1fn", "float8_e4m3b11fnuz", "float8_e3m4")
+_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+
+BY_NAME = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in (*_TABLE, *_JAX_ONLY)}
+NAMES = {dtype: name for name, dtype in BY_NAME.items()}
+IN_TORCH = {name: BY_NAME[name] for name in _TABLE}
+SAFETENSORS = {BY_NAME[name]: code for name, (code, _) in _TABLE.items() if code}
+STORAGES = {BY_NAME[name]: storage for name, (_, storage) in _TABLE.items() if storage}
+
+
+def parse_float(dtype: Any) -> np.dtype:
+    """The floating-point dtype that a user means by a name, or by a torch, JAX or NumPy dtype."""
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    floats = [known for known in IN_TORCH if "float" in known and "e8m0" not in known]  # e8m0 has no sign or zero
+    if _ALIASES.get(name, name) not in floats:
+        raise BridgeError(f"dtype must be one of {', '.join(floats)}, not {name!r}.{nearest(name, floats)}")
+    return BY_NAME[_ALIASES.get(name, name)]
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return "float" in NAMES[dtype]
+
+
+def bits(array: np.ndarray) -> np.ndarray:
+    """A view as unsigned integers, which NumPy copies and compares fast, and without minding NaNs."""
+    return array.view("V16" if array.itemsize == 16 else f"u{array.itemsize}")
+
+
+def raw(array: np.ndarray) -> memoryview:
+    """The bytes of a C-contiguous array, not copied."""
+    return array.reshape(-1, copy=False).view(np.uint8).data
+
+
+def holds_all(target: np.dtype, source: np.dtype) -> bool:
+    """Whether every value of `source` is also one of `target`."""
+    if is_float(source) and is_float(target):
+        return target == source or (target.itemsize > source.itemsize and target.itemsize >= 4)
+    return source.kind in "biuc" and target.kind in "iu" + source.kind and np.can_cast(source, target)
+
+
+def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Round as `Tensor.to` does, which reaches the narrow floats by way of float32."""
+    with np.errstate(all="ignore"):
+        if array.dtype != dtype and any(is_float(side) and side.itemsize < 4 for side in (array.dtype, dtype)):
+            array = array.astype(np.float32, copy=False)
+        if dtype == BY_NAME["float8_e4m3fn"] != array.dtype:
+            array = array.clip(-448, 448)  # it has no infinity: torch saturates, where ml_dtypes gives NaN
+        return array.astype(dtype, copy=False)
+
+
+def survives(array: Any, converted: Any) -> Any:
+    """Whether `converted`, a cast of `array`, holds the same values. Serves NumPy and JAX arrays."""
+    back = converted.astype(array.dtype)
+    same = (back == array) | ((back != back) & (array != array))
+    return (same & ((array < 0) == (converted < 0)) if array.dtype.kind in "iu" else same).all()

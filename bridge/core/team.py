@@ -1,0 +1,69 @@
+"""The processes that do one conversion together."""
+
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
+from typing import Any, TypeVar
+
+from bridge.core.errors import BridgeError, InvalidType, InvalidValue
+
+T = TypeVar("T")
+
+
+class Team:
+    """One process. A subclass for several overrides the attributes and `exchange`."""
+
+    rank = 0
+    size = 1
+    members: Sequence[int] = (0,)  # the ranks' numbers in the whole job
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank and share the results. If it raises anywhere, every rank raises with the cause."""
+        if self.size == 1:
+            return [work()]
+        failure = result = fault = None
+        try:
+            result = work()
+        except Exception as error:
+            failure = error
+            kind = InvalidValue if isinstance(error, ValueError) else BridgeError
+            cause = str(error) if isinstance(error, BridgeError) else f"{type(error).__name__}: {error}"
+            fault = (InvalidType if isinstance(error, TypeError) else kind), cause
+        outcomes = self.exchange((result, fault))
+        faults = {rank: fault for rank, (_, fault) in enumerate(outcomes) if fault}
+        if faults:
+            rank, (kind, cause) = next(iter(faults.items()))
+            everywhere = list(faults.values()) == [(kind, cause)] * self.size
+            raise kind(cause if everywhere else f"Rank {self.members[rank]} failed. {cause}") from failure
+        return [result for result, _ in outcomes]
+
+    def local(self, work: Callable[[], T]) -> T:
+        """As `each`, but the result stays on its rank."""
+        kept: list[T] = []
+        self.each(lambda: kept.append(work()))
+        return kept[0]
+
+    def leader(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and share its result or its error."""
+        first: Any = self.each(lambda: work() if self.rank == 0 else None)[0]
+        return first
+
+    def agree(self, view: Mapping[str, str]) -> None:
+        """Raise on every rank, unless all describe the same entries in the same words."""
+        if self.size == 1 or len(set(self.exchange(sha256(repr(sorted(view.items())).encode()).digest()))) == 1:
+            return
+        first, *others = self.exchange(dict(view))
+        rank, other = next(
+            (rank, other) for rank, other in zip(self.members[1:], others, strict=True) if other != first
+        )
+        lines = [
+            f"  {name}: {first.get(name, 'absent')} on rank {self.members[0]}, {other.get(name, 'absent')} on rank {rank}"
+            for name in first | other
+            if first.get(name) != other.get(name)
+        ]
+        raise InvalidValue(
+            "\n".join(["The ranks disagree. Give each the same keys, shapes and arguments.", *lines[:20]])
+        )

@@ -1,0 +1,90 @@
+"""Entries that are not tensors: objects that are carried without being built, and those that are refused."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.core import dtypes
+from bridge.core.errors import BridgeError
+from bridge.core.tensor import LazyTensor
+from bridge.core.tree import flatten, walk
+
+_PATHS = ("PosixPath", "PurePosixPath", "PureWindowsPath")
+# Classes whose construction from plain arguments has no effect beyond the new object.
+HARMLESS = frozenset(
+    [
+        *(f"builtins.{name}" for name in ("set", "frozenset", "complex", "range", "slice")),
+        *(f"datetime.{name}" for name in ("datetime", "date", "time", "timedelta", "timezone")),
+        *(f"pathlib.{name}" for name in _PATHS),
+        "collections.deque",
+        "argparse.Namespace",
+        "types.SimpleNamespace",
+        "decimal.Decimal",
+        "_io.BytesIO",
+        "torch.Size",
+        "torch.device",
+        "torch.torch_version.TorchVersion",
+        *(f"torch.{name}" for name in dtypes.IN_TORCH),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """The recipe for an object, as a pickle gives it. With no `args`, it is the global itself, such as a dtype."""
+
+    name: str
+    args: tuple | None = None
+    state: Any = None
+    items: tuple = ()
+    called: bool = True  # `cls(*args)`, and not `cls.__new__(cls, *args)`
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def build(self, tensor: Any) -> Any:
+        """The object, with `tensor(lazy)` for each tensor inside it."""
+        if self.name not in HARMLESS:
+            raise BridgeError(f"{self.name} is not on the allow-list.")
+        module, _, name = self.name.rpartition(".")
+        cls = getattr(importlib.import_module(module), name)
+        if self.args is None:
+            return cls
+        args, state, items = built((self.args, self.state, self.items), tensor)
+        try:
+            value = cls(*args) if self.called else cls.__new__(cls, *args)
+            if items:
+                value.extend(items)
+            if state is not None:
+                value.__setstate__(state) if hasattr(value, "__setstate__") else vars(value).update(state)
+        except Exception as error:
+            raise BridgeError(f"A stored {self.name} is damaged: {error}. Exclude it.") from error
+        return value
+
+
+def built(value: Any, tensor: Any) -> Any:
+    """`value` with every recipe in it built."""
+
+    def build(_: object, leaf: Any) -> Any:
+        if isinstance(leaf, Pickled):
+            return leaf.build(tensor)
+        return tensor(leaf) if isinstance(leaf, LazyTensor) else leaf
+
+    return walk(build, value)
+
+
+@dataclass(frozen=True)
+class Refused:
+    """An entry that cannot be converted. It is an error only if it is selected."""
+
+    reason: str
+
+    def __repr__(self) -> str:
+        return self.reason
+
+
+def refusal_in(value: Any) -> Refused | None:
+    return next((leaf for leaf in flatten(value).values() if isinstance(leaf, Refused)), None)

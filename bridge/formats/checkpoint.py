@@ -1,0 +1,102 @@
+"""What every format's reader returns and every writer takes."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridge.core.box import Box, Shape
+from bridge.core.errors import Damaged, parsing
+from bridge.core.executor import Block, Budget
+from bridge.core.extents import Extent, File
+from bridge.core.tensor import LazyTensor
+from bridge.formats.manifest import Manifest
+
+
+@dataclass
+class Checkpoint:
+    """An opened checkpoint. `stored` is every array in its files, by name, where `tree` holds a tie only once."""
+
+    path: Path
+    format: str
+    tree: Any
+    stored: dict[str, LazyTensor]
+    manifest: Manifest = field(default_factory=Manifest)
+
+
+class Folder:
+    """The files of one checkpoint. A name from its metadata cannot lead out of it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._files: dict[str, File] = {}
+
+    def locate(self, name: str) -> Path:
+        if PurePosixPath(name).is_absolute() or ".." in name.split("/") or "\0" in name:
+            raise Damaged(self.path, f"its metadata names {name!r}, which is outside the checkpoint")
+        return self.path / name
+
+    def __getitem__(self, name: str) -> File:
+        if name not in self._files:
+            self._files[name] = File(self.locate(name))
+        return self._files[name]
+
+    def __contains__(self, name: str) -> bool:
+        return self.locate(name).is_file()
+
+    def manifest(self) -> Manifest:
+        """The folder's bridge.json, once the files that it vouches for are found unchanged."""
+        if Manifest.FILE not in self:
+            return Manifest()
+        manifest = Manifest.parse(self[Manifest.FILE].take(), self.path / Manifest.FILE)
+        for name, crc in manifest.files.items():
+            if self[name].crc() != crc:
+                raise manifest.mismatch(f"{name} has changed")
+        return manifest
+
+
+def read_json(extent: Extent) -> Any:
+    with parsing(extent.name):
+        return json.loads(extent.take())
+
+
+class Receipt(NamedTuple):
+    """A block that is written: its share of a checksum, and where it went if the writer chose that on the way."""
+
+    name: str
+    box: Box
+    crc: int
+    place: tuple[str, int, int] | None = None
+
+
+class Writer:
+    """Lays a tree out in a format. Every rank builds an equal one, and any rank may write any block."""
+
+    tensors: dict[str, LazyTensor]
+    shapes: dict[str, Shape]  # of each tensor's blocks
+
+    def __init__(self, tree: Any, manifest: Manifest, budget: Budget) -> None:
+        self.tree, self.manifest, self.budget = tree, manifest, budget
+        self.tensors, self.shapes = {}, {}
+
+    def prepare(self, path: Path) -> None:
+        """Create the files and folders that ranks share. Called on one rank."""
+        raise NotImplementedError
+
+    def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
+        """Store one block. Called from many threads."""
+        raise NotImplementedError
+
+    def finish(self, path: Path, receipts: Mapping[str, list[Receipt]]) -> None:
+        """Write the metadata, given each tensor's receipts in the order of its grid. Called on one rank."""
+        raise NotImplementedError
+
+
+def combined(receipts: Iterable[Receipt]) -> int:
+    crc = 0
+    for receipt in receipts:
+        crc ^= receipt.crc
+    return crc

@@ -1,0 +1,5 @@
+"""PyTorch Distributed Checkpoint: a pickled `.metadata`, and `.distcp` files of torch.save items."""
+
+METADATA = ".metadata"
+CLASSES = "torch.distributed.checkpoint.metadata"
+STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"

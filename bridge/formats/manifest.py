@@ -1,0 +1,93 @@
+"""bridge.json: checksums, and all that a format would lose. docs/formats.md describes it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+from zlib_ng import zlib_ng
+
+from bridge.core.errors import BridgeError, Damaged, parsing
+from bridge.core.tensor import LazyTensor
+from bridge.core.tree import Path
+from bridge.formats import codec
+from bridge.mapping.origin import Origin
+
+VERSION = 1
+
+
+def _crc(body: Any) -> str:
+    """Of the content, so that reformatting the file does not count as damage."""
+    return f"{zlib_ng.crc32(json.dumps(body, sort_keys=True).encode()):08x}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    FILE: ClassVar[str] = "bridge.json"
+
+    tree: Any = None  # encoded
+    checksums: Mapping[str, list[int]] = field(default_factory=dict)  # of each stored array's chunks
+    files: Mapping[str, int] = field(default_factory=dict)  # checksums of the metadata files
+    origin: Origin | None = None
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    where: str = ""
+
+    def describing(self, tree: Any, names: Mapping[Path, str]) -> "Manifest":
+        return replace(self, tree=[codec.encode(tree, names.get)])
+
+    def dumps(self) -> str:
+        """The text, whose length does not depend on the checksums' values."""
+        origin = self.origin and vars(self.origin) | {"tree": codec.encode(self.origin.tree, lambda path: None)}
+        body = {
+            "format": VERSION,
+            "tree": self.tree,
+            "checksums": {name: " ".join(f"{crc:08x}" for crc in crcs) for name, crcs in self.checksums.items()},
+            "files": {name: f"{crc:08x}" for name, crc in self.files.items()},
+            "origin": origin,
+            "notes": self.notes,
+        }
+        return json.dumps({"crc32": _crc(body), **body}, separators=(",", ":"))
+
+    @classmethod
+    def parse(cls, text: str | bytes, where: object) -> "Manifest":
+        with parsing(where):
+            body = json.loads(text)
+            if body["format"] != VERSION:
+                raise BridgeError(f"{where} has format {body['format']!r}, not {VERSION}. Upgrade statebridge.")
+            if body.pop("crc32") != _crc(body):
+                raise Damaged(where, "it does not match its own checksum")
+            origin = body["origin"]
+            return cls(
+                body["tree"],
+                {name: [int(crc, 16) for crc in crcs.split()] for name, crcs in body["checksums"].items()},
+                {name: int(crc, 16) for name, crc in body["files"].items()},
+                origin and Origin(**origin | {"tree": codec.decode(origin["tree"], lambda name, spec: spec)}),
+                body["notes"],
+                str(where),
+            )
+
+    def mismatch(self, fault: str) -> BridgeError:
+        return BridgeError(
+            f"{self.where} does not describe the checkpoint beside it: {fault}. If that was saved again by another "
+            f"program, remove {self.FILE}. Otherwise it is damaged: copy or convert it again."
+        )
+
+    def checksum(self, name: str, chunk: int) -> int | None:
+        if name not in self.checksums:
+            return None
+        if chunk >= len(self.checksums[name]):
+            raise self.mismatch(f"{name} has more chunks than it had")
+        return self.checksums[name][chunk]
+
+    def restore(self, tree: Any, stored: Mapping[str, LazyTensor]) -> Any:
+        """The tree as it was given to the writer. `tree` is the format's own reading of it."""
+
+        def fetch(name: str, spec: LazyTensor) -> LazyTensor:
+            if name not in stored or repr(stored[name]) != repr(spec):
+                raise self.mismatch(f"{name} should be {spec!r}, and is {stored.get(name, 'missing')}")
+            return stored[name]
+
+        if self.tree is None:
+            return tree
+        with parsing(self.where):
+            return codec.decode(self.tree[0], fetch)

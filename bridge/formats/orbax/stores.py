@@ -1,0 +1,58 @@
+"""Where Zarr keeps its values: plain files, or TensorStore's OCDBT database."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from bridge.core.errors import parsing
+from bridge.core.extents import Extent, File, Memory, Window
+from bridge.formats.checkpoint import Folder
+
+Store = Callable[[str], Extent | None]
+
+
+def _base(path: Path) -> dict[str, str]:
+    return {"driver": "file", "path": f"{path.absolute()}/"}
+
+
+def read_files(folder: Folder) -> Store:
+    return lambda key: File(folder.locate(key)) if key in folder else None
+
+
+def read_database(folder: Folder) -> Store:
+    """TensorStore decodes the index. The values are then runs of plain files, and are read like any others."""
+    import tensorstore as ts
+
+    def leaves(location: str, prefix: bytes) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        for entry in ts.ocdbt.dump(base, location).result()["entries"]:
+            if "location" in entry:
+                yield from leaves(entry["location"], prefix + entry["subtree_common_prefix"])
+            else:
+                yield prefix + entry["key"], entry
+
+    def extent(key: bytes, entry: dict[str, Any]) -> Extent:
+        if "inline_value" in entry:
+            return Memory(f"{key.decode()} in {folder.path}", entry["inline_value"])
+        _, directory, file, offset, length = entry["indirect_value"].split(":")
+        return Window(folder[directory + file], int(offset), int(length))
+
+    with parsing(folder["manifest.ocdbt"].name):
+        base = ts.KvStore.open(_base(folder.path)).result()
+        root = ts.ocdbt.dump(base).result()["versions"][-1]["root"]
+        found = leaves(root["location"], b"") if root["statistics"]["num_keys"] else ()
+        return {key.decode(): extent(key, entry) for key, entry in found}.get
+
+
+def write_database(path: Path) -> Callable[[str, bytes], None]:
+    """A function that stores a value. Threads and ranks may call it at once: commits are conditional."""
+    import tensorstore as ts
+
+    database = ts.KvStore.open({"driver": "ocdbt", "base": _base(path)}).result()
+
+    def put(key: str, data: bytes) -> None:
+        try:
+            database.write(key, data).result()
+        except ValueError as error:
+            raise OSError(str(error).partition(" [")[0]) from error
+
+    return put

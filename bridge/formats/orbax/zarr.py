@@ -1,0 +1,124 @@
+"""Zarr 2 and 3 arrays as Orbax writes them: a regular grid of raw or zstd chunks, perhaps packed into shards.
+
+TensorStore would unpack a whole chunk for every read, and Orbax makes a device's whole shard one chunk. Reading the
+chunks here is what keeps memory bounded whatever their size.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridge.core import dtypes, limits
+from bridge.core.box import Box, Shape, c_strides
+from bridge.core.errors import Damaged, parsing
+from bridge.core.extents import Checked, Extent, Window, unzstd
+from bridge.core.stored import Stored
+from bridge.core.tensor import LazyTensor, Mosaic, filled
+from bridge.core.values import Refused
+from bridge.formats.checkpoint import read_json
+from bridge.formats.manifest import Manifest
+from bridge.formats.orbax.stores import Store
+
+_CODES = {dtype: dtype.str if dtype.isbuiltin == 1 else name for name, dtype in dtypes.BY_NAME.items()}
+_DTYPES = dtypes.BY_NAME | {code: dtype for dtype, code in _CODES.items()}
+_ABSENT = 2**64 - 1
+
+
+class _Grid(NamedTuple):
+    shape: Shape
+    dtype: str
+    chunk: Shape
+    codecs: list[str]
+    shard: Shape | None = None  # chunks that share a stored value, which ends in their index
+    prefix: str = ""
+    separator: str = "."
+
+
+def _version_2(spec: dict[str, Any]) -> _Grid:
+    codecs = [codec["id"] for codec in (*(spec["filters"] or ()), spec["compressor"]) if codec]
+    codecs += ["Fortran order"] * (spec["order"] != "C")
+    grid = _Grid(tuple(spec["shape"]), spec["dtype"], tuple(spec["chunks"]), codecs)
+    return grid._replace(separator=spec.get("dimension_separator", "."))
+
+
+def _version_3(spec: dict[str, Any]) -> _Grid:
+    chunk, shard, codecs = tuple(spec["chunk_grid"]["configuration"]["chunk_shape"]), None, spec["codecs"]
+    if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
+        inner = codecs[0]["configuration"]
+        index = [codec["name"] for codec in inner["index_codecs"]], inner.get("index_location", "end")
+        if index == (["bytes", "crc32c"], "end"):
+            chunk, shard, codecs = tuple(inner["chunk_shape"]), chunk, inner["codecs"]
+    names = [c["name"] for c in codecs if c["name"] != "bytes" or c.get("configuration", {}).get("endian") == "big"]
+    separator = spec["chunk_key_encoding"].get("configuration", {}).get("separator", "/")
+    return _Grid(tuple(spec["shape"]), spec["data_type"], chunk, names, shard, "c", separator)
+
+
+def chunk_key(name: str, position: Sequence[int], prefix: str = "", separator: str = ".") -> str:
+    return f"{name}/{separator.join([*filter(None, [prefix]), *map(str, position)]) or '0'}"
+
+
+def array_metadata(tensor: LazyTensor, chunk: Shape) -> bytes:
+    """A `.zarray` with no compression, so that a chunk's file is its bytes."""
+    spec = {"zarr_format": 2, "shape": tensor.shape, "chunks": chunk, "dtype": _CODES[tensor.dtype], "order": "C"}
+    return json.dumps(spec | {"compressor": None, "filters": None, "fill_value": None}).encode()
+
+
+def read(store: Store, name: str, where: object, manifest: Manifest, sparse: bool) -> LazyTensor | Refused:
+    """With `sparse`, as in old checkpoints, a chunk of zeros may be absent."""
+    with parsing(f"{name} in {where}"):
+        if metadata := store(f"{name}/.zarray"):
+            grid = _version_2(read_json(metadata))
+        elif metadata := store(f"{name}/zarr.json"):
+            grid = _version_3(read_json(metadata))
+        else:
+            raise Damaged(where, f"the array {name} is missing")
+        if grid.dtype not in _DTYPES or grid.codecs not in ([], ["zstd"]):
+            return Refused(f"is stored as {' and '.join([str(grid.dtype), *grid.codecs])}, which is not supported")
+        whole = LazyTensor(grid.shape, _DTYPES[grid.dtype])
+        chunk_bytes = LazyTensor(grid.chunk, whole.dtype).nbytes
+        if math.prod(-(-size // step) for size, step in zip(grid.shape, grid.chunk, strict=True)) > limits.ENTRIES:
+            raise Damaged(where, f"{name} claims more than {limits.ENTRIES:,} chunks")
+
+        values: dict[Shape, Extent | None] = {}
+        for box in whole.box.tiles(cell := grid.shard or grid.chunk):
+            position = tuple(low // step for low, step in zip(box.start, cell, strict=True))
+            value = values[position] = store(chunk_key(name, position, grid.prefix, grid.separator))
+            if value is None and not sparse:
+                raise Damaged(where, f"the chunk {position} of {name} is missing")
+            if value and not (grid.shard or grid.codecs) and value.size != chunk_bytes:
+                raise Damaged(value.name, f"it has {value.size:,} bytes, and should have {chunk_bytes:,}")
+        boxes = list(whole.box.tiles(grid.chunk))
+        counts = tuple(size // step for size, step in zip(cell, grid.chunk, strict=True))
+
+    @cache
+    def index(shard: Extent) -> np.ndarray:
+        size = 16 * math.prod(counts)
+        return np.frombuffer(shard.take(shard.size - size - 4, size), "<u8").reshape(*counts, 2)
+
+    def stored(box: Box) -> Extent | None:
+        value = values[tuple(low // step for low, step in zip(box.start, cell, strict=True))]
+        if value is None or grid.shard is None:
+            return value
+        inner = tuple(low % step // size for low, step, size in zip(box.start, cell, grid.chunk, strict=True))
+        offset, length = index(value)[inner].tolist()
+        return None if offset == length == _ABSENT else Window(value, offset, length)
+
+    def piece(row: int) -> LazyTensor:
+        box = boxes[row]
+        if (extent := stored(box)) is None:
+            if not sparse:
+                raise Damaged(where, f"a chunk of {name} is missing")
+            return filled(box.shape, whole.dtype)
+        if grid.codecs:
+            extent = unzstd(extent, chunk_bytes, whole)
+        if (crc := manifest.checksum(name, row)) is not None:
+            extent = Checked(extent, crc, used=box.size * whole.dtype.itemsize)
+        return Stored(extent, box.shape, whole.dtype, c_strides(grid.chunk))
+
+    mosaic = Mosaic(grid.shape, whole.dtype, [box.start for box in boxes], [box.shape for box in boxes], piece)
+    mosaic.sharding = mosaic.describe("chunk")
+    return mosaic

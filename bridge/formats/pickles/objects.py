@@ -1,0 +1,232 @@
+"""The allow-list: what the records of a pickle mean. Anything not listed here is refused by name."""
+
+import pickle
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bridge.core import dtypes, limits
+from bridge.core.elementwise import Computed
+from bridge.core.errors import BridgeError
+from bridge.core.extents import Extent
+from bridge.core.placements import Cut, Cuts
+from bridge.core.stored import Stored
+from bridge.core.tensor import LazyTensor, Resident
+from bridge.core.values import HARMLESS, Pickled, Refused, refusal_in
+from bridge.formats.pickles import inert
+from bridge.formats.pickles.inert import Record
+
+FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float)}
+_STORAGE_DTYPES = {f"torch.{storage}": dtype for dtype, storage in dtypes.STORAGES.items()}
+_PLAIN_DICTS = ("lightning.fabric.utilities.data.AttributeDict", "pytorch_lightning.utilities.parsing.AttributeDict")
+
+
+@dataclass(eq=False)
+class Storage:
+    """One of torch's storages. A legacy file tells where it lies only after the pickle, so `extent` is set later."""
+
+    dtype: np.dtype
+    extent: Extent | None = None
+
+    @classmethod
+    def of(cls, kind: type[Record]) -> "Storage":
+        return cls(_STORAGE_DTYPES.get(kind.name.replace(".cuda", ""), np.dtype(np.uint8)))
+
+
+@dataclass(frozen=True, repr=False)
+class Shards(Refused):
+    """One rank's part of a DTensor or a ShardedTensor. It is refused until the other ranks' files complete it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    tensors: list[LazyTensor]
+    starts: list[tuple[int, ...]]  # a ShardedTensor's offsets, or a DTensor's coordinate in its mesh
+    cuts: Cuts | None = None
+
+
+def _torch_dtype(kind: type[Record]) -> np.dtype | None:
+    return dtypes.IN_TORCH.get(kind.name.removeprefix("torch."))
+
+
+def _numpy_dtype(record: Record) -> np.dtype | None:
+    known = {dtype.str[1:]: dtype for dtype in dtypes.IN_TORCH.values() if dtype.isbuiltin == 1}
+    dtype = known.get(record.args[0])
+    return dtype if dtype is None else dtype.newbyteorder(">" if record.state[1] == ">" else "=")
+
+
+class Interpreter:
+    """Turns what `inert.load` gave into a tree of plain values, lazy tensors, recipes and refusals."""
+
+    def __init__(self) -> None:
+        self._done: dict[int, Any] = {}
+        self._views: dict[tuple, LazyTensor] = {}
+        self._depth = 0
+
+    def __call__(self, node: Any) -> Any:
+        if isinstance(node, str | int | float | bytes | bytearray | None):
+            return node
+        if id(node) not in self._done:
+            if self._depth >= limits.DEPTH:
+                raise BridgeError(f"A pickle is nested over {limits.DEPTH} deep, which is the limit.")
+            self._done[id(node)] = node, Refused("contains itself")  # the node is held, so that its id stays its own
+            self._depth += 1
+            self._done[id(node)] = node, self._interpret(node)
+            self._depth -= 1
+        return self._done[id(node)][1]
+
+    def _interpret(self, node: Any) -> Any:
+        if isinstance(node, dict):
+            return self._mapping({}, list(node.items()))
+        if isinstance(node, list | tuple):
+            return type(node)(map(self, node))
+        if isinstance(node, set | frozenset):
+            return self._recipe(f"builtins.{type(node).__name__}", (list(node),))
+        if isinstance(node, type) and issubclass(node, Record):
+            return Pickled(node.name) if node.name in HARMLESS else _unknown(node.name)
+        if not isinstance(node, Record):
+            return Refused("is a bare storage, and not a tensor")
+        if node.name in _MEANINGS:
+            return _MEANINGS[node.name](self, node)
+        if node.name == "pathlib.WindowsPath":
+            return self._recipe("pathlib.PureWindowsPath", node.args)
+        if node.name in HARMLESS:
+            return self._recipe(node.name, node.args, node.state, tuple(node.items), node.called)
+        return _unknown(node.name)
+
+    def _recipe(self, name: str, args: tuple, state: Any = None, items: tuple = (), called: bool = True) -> Any:
+        parts = self((args, state, items))
+        return refusal_in(parts) or Pickled(name, *parts, called=called)  # type: ignore[misc]
+
+    def _mapping(self, mapping: dict, pairs: list) -> Any:
+        for key, value in pairs:
+            key = self(key)
+            if refused := refusal_in(key):
+                return Refused(f"has a key that {refused}")
+            mapping[key] = self(value)
+        return mapping
+
+    def _ordered_dict(self, record: Record) -> Any:
+        mapping = self._mapping(OrderedDict(), [*(record.args[0] if record.args else ()), *record.pairs])
+        versions = self(record.fields.get("_metadata"))
+        if versions and isinstance(mapping, OrderedDict) and not refusal_in(versions):
+            vars(mapping)["_metadata"] = versions
+        return mapping
+
+    def _default_dict(self, record: Record) -> Any:
+        factory = FACTORIES.get(record.args[0].name) if record.args and record.args[0] else None
+        return self._mapping(defaultdict(factory), record.pairs)
+
+    def _tensor(self, record: Record) -> Any:
+        storage, offset, shape, strides, *rest = record.args
+        dtype = storage.dtype
+        if record.name.endswith("v3"):
+            kind = rest.pop(2)
+            if (dtype := _torch_dtype(kind)) is None:
+                return Refused(f"has the dtype {kind.name}, which JAX lacks")
+        flags = rest[2] if len(rest) > 2 and rest[2] else {}
+        view = (storage, offset, tuple(shape), tuple(strides), dtype, *sorted(flags))
+        if view not in self._views:  # equal views of one storage are one tensor: a tie
+            tensor: LazyTensor = Stored(storage.extent, shape, dtype, strides, offset)
+            for flag, apply in (("conj", np.conjugate), ("neg", np.negative)):
+                tensor = Computed([tensor], dtype, apply) if flags.get(flag) else tensor
+            self._views[view] = tensor
+        return self._views[view]
+
+    def _parameter(self, record: Record) -> Any:
+        tensor = self(record.args[0])
+        return tensor.in_role("parameter") if isinstance(tensor, LazyTensor) and record.args[1] else tensor
+
+    def _subclass(self, record: Record) -> Any:
+        rebuild, kind, args, state = record.args
+        if kind.name == "torch.Tensor":
+            return self(rebuild(*args))
+        if not kind.name.endswith((".DTensor", ".ShardedTensor")):
+            return _unknown(kind.name)
+        dtype, shape = _torch_dtype(args[1]), tuple(self._size(args[2]))
+        if dtype is None:
+            return Refused(f"has the dtype {args[1].name}, which JAX lacks")
+        reason = "is only one rank's shard. Give the folder that holds every rank's file"
+        if kind.name.endswith(".ShardedTensor"):
+            shards = [shard.fields for shard in state[0]]
+            tensors = [self(shard["tensor"]) for shard in shards]
+            starts = [tuple(shard["metadata"].fields["shard_offsets"]) for shard in shards]
+            return refusal_in(tensors) or Shards(reason, shape, dtype, tensors, starts)
+        spec, local = state[1]["_spec"].fields, self(state[1]["_local_tensor"])
+        cuts = []
+        for placement in spec["placements"]:
+            name = placement.name.rpartition(".")[2]
+            if name not in ("Shard", "_StridedShard", "Replicate"):
+                return Refused(f"is a DTensor with a {name} placement. Redistribute it before saving")
+            fields = placement.fields
+            cuts.append(Cut(fields["dim"] % len(shape), fields.get("split_factor", 1)) if "Shard" in name else None)
+        coordinate = spec["mesh"].fields["_coordinate_on_dim"]
+        if coordinate is None:
+            return Shards(reason, shape, dtype, [], [], tuple(cuts))
+        return refusal_in(local) or Shards(reason, shape, dtype, [local], [tuple(coordinate)], tuple(cuts))
+
+    @staticmethod
+    def _size(size: Any) -> Any:
+        return size.args[0] if isinstance(size, Record) else size
+
+    def _numpy(self, kind: Record, data: Any, shape: tuple, order: str = "C") -> Any:
+        if (dtype := _numpy_dtype(kind)) is None:
+            return Refused(f"is a NumPy value of dtype {kind.args[0]}, which is not a number")
+        array = np.frombuffer(self(data), dtype).reshape(shape, order="F" if order == "F" else "C")
+        return Resident(array.astype(dtype.newbyteorder("="), copy=False)).in_role("numpy")
+
+    def _numpy_array(self, record: Record) -> Any:
+        if record.args[0].name != "numpy.ndarray":
+            return _unknown(record.args[0].name)
+        _, shape, kind, fortran, data = record.state
+        return self._numpy(kind, data, shape, "F" if fortran else "C")
+
+    def _numpy_scalar(self, record: Record) -> Any:
+        array = self._numpy(*record.args, ())  # type: ignore[call-arg]
+        return array.array[()] if isinstance(array, Resident) else array
+
+    def _bytes(self, record: Record) -> Any:
+        data = self(record.args[0]) if record.args else b""
+        data = data.encode("latin-1") if isinstance(data, str) else b"" + data
+        return bytearray(data) if record.name == "builtins.bytearray" else data
+
+
+def _unknown(name: str) -> Refused:
+    return Refused(_REASONS.get(name, f"holds an object of the class {name}, which is not on the allow-list"))
+
+
+_REASONS = {
+    "torch._utils._rebuild_sparse_tensor": "is a sparse tensor",
+    "torch._utils._rebuild_qtensor": "is a quantized tensor",
+    "torch._utils._rebuild_meta_tensor_no_storage": "is a meta tensor, which has no values",
+}
+_MEANINGS: dict[str, Callable[[Interpreter, Record], Any]] = {
+    "collections.OrderedDict": Interpreter._ordered_dict,
+    "collections.defaultdict": Interpreter._default_dict,
+    "collections.Counter": lambda self, record: self._mapping(Counter(), list(record.args[0].items())),
+    **dict.fromkeys(_PLAIN_DICTS, lambda self, record: self._mapping({}, record.pairs)),
+    **dict.fromkeys(("_codecs.encode", "builtins.bytes", "builtins.bytearray"), Interpreter._bytes),
+    **{f"torch._utils._rebuild_tensor{version}": Interpreter._tensor for version in ("", "_v2", "_v3")},
+    **{f"torch._utils._rebuild_parameter{variant}": Interpreter._parameter for variant in ("", "_with_state")},
+    "torch._tensor._rebuild_from_type_v2": Interpreter._subclass,
+    "numpy._core.multiarray._reconstruct": Interpreter._numpy_array,
+    "numpy._core.multiarray.scalar": Interpreter._numpy_scalar,
+    "numpy._core.numeric._frombuffer": lambda self, record: self._numpy(
+        record.args[1], record.args[0], record.args[2], record.args[3]
+    ),
+}
+
+
+def recipe(value: Any) -> Any:
+    """What an object in memory would be once saved and read back: a recipe, or a refusal."""
+    if isinstance(value, str | int | float | bytes | None | Pickled | Refused) and type(value).__module__ in (
+        "builtins",
+        Pickled.__module__,
+    ):
+        return value
+    try:
+        return Interpreter()(inert.load(pickle.dumps(value, 2)))
+    except Exception:
+        return _unknown(f"{type(value).__module__}.{type(value).__qualname__}")

@@ -1,0 +1,1 @@
+"""Files written by `torch.save`, alone or as a folder of shards."""

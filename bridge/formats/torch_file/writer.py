@@ -1,0 +1,37 @@
+"""Writes one torch.save zip, with its tensors streamed into place."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bridge.core.executor import Block, Budget, block_shape
+from bridge.core.tree import flatten
+from bridge.formats.checkpoint import Receipt, Writer, combined
+from bridge.formats.manifest import Manifest
+from bridge.formats.names import stored_names, stored_tensors
+from bridge.formats.slabs import write_at, write_slab
+from bridge.formats.torch_file.archive import Layout
+
+
+class TorchWriter(Writer):
+    def __init__(self, tree: Any, manifest: Manifest, budget: Budget) -> None:
+        super().__init__(tree, manifest, budget)
+        self._layout = Layout(tree, manifest.describing(tree, stored_names(flatten(tree))))
+        names = {tensor: name for name, tensor in reversed(stored_tensors(tree).items())}
+        for number, tensor in enumerate(self._layout.starts):
+            name = names.get(tensor, f"storage {number}")
+            self.tensors[name] = tensor
+            self.shapes[name] = block_shape(tensor, budget, range(len(tensor.shape)))
+
+    def prepare(self, path: Path) -> None:
+        path.touch()
+
+    def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
+        return write_slab(path, self._layout.starts[block.tensor], block, data)
+
+    def finish(self, path: Path, receipts: Mapping[str, list[Receipt]]) -> None:
+        crcs = {tensor: combined(receipts[name]) for name, tensor in self.tensors.items()}
+        for offset, data in self._layout.frame(crcs):
+            write_at(path, [offset], data)

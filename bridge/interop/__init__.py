@@ -1,0 +1,1 @@
+"""What needs both frameworks: DTensor and jax.Array, inferred rules, Optax transformations, the DCP plug-ins."""

@@ -1,0 +1,123 @@
+"""Carries out a plan into JAX arrays."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from bridge.core import dtypes
+from bridge.core.errors import BridgeError, InvalidType
+from bridge.core.executor import Progress
+from bridge.core.team import Team
+from bridge.core.tensor import LazyTensor, roots
+from bridge.core.tree import flatten, is_instance, walk
+from bridge.core.values import built
+from bridge.interop.residence import is_on_devices, tensors_of
+from bridge.jobs.sources import Source
+from bridge.mapping.planner import Planned
+from bridge.pytrees import building, structure
+from bridge.pytrees.arrays import JaxArray
+
+
+def into_jax(
+    planned: Planned, like: Source | None, mesh: Any, copy: bool, team: Team, progress: Progress | None
+) -> Any:
+    if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
+        raise InvalidType(f"to_jax's mesh is the destination's, a jax.sharding.Mesh, and not a {type(mesh).__name__}.")
+    tensors = team.local(lambda: tensors_of(planned.tree, dtypes.NAMES, "JAX"))
+    devices = None
+    if team.size > 1 or any(
+        is_instance(root.live, "torch", "Tensor") for _, t in tensors.values() for root in roots(t)
+    ):
+        from bridge.interop.devices import Devices  # torch is imported already
+
+        devices = Devices(team, [tensor for _, tensor in tensors.values()])
+
+    wanted: dict[str, tuple[LazyTensor, Any]] = {}
+    names: dict[tuple, str] = {}  # tied entries with one sharding are one array
+    values: dict[tuple, Any] = {}
+    uneven: list[str] = []
+
+    def choose() -> dict[tuple, str]:
+        chosen = {}
+        for path, (name, tensor) in tensors.items():
+            template = getattr(planned.targets.get(path), "live", None)
+            if isinstance(template, np.ndarray) or (
+                template is None and tensor.role == "numpy" and tensor.dtype.itemsize > 4
+            ):
+                values[path] = tensor.load()
+                continue
+            sharding = building.concrete(name, getattr(template, "sharding", None), mesh)
+            if sharding is None:
+                sharding = _default(name, tensor, mesh, devices, like is not None, uneven)
+            chosen[path] = names.setdefault((tensor, sharding), name)
+            wanted.setdefault(chosen[path], (building.canonical(name, tensor), sharding))
+        return chosen
+
+    chosen = team.local(choose)
+    building.warn_uneven(uneven)
+    arrays = _arrays(wanted, devices, copy, team, progress)
+    values |= {path: building.in_role(arrays[name], tensors[path][1].role) for path, name in chosen.items()}
+    tree = walk(lambda path, leaf: values[path] if path in values else built(leaf, LazyTensor.load), planned.tree)
+    return structure.refill(like.given, flatten(tree)) if like and not like.checkpoint else tree
+
+
+def _default(name: str, tensor: LazyTensor, mesh: Any, devices: Any, has_like: bool, uneven: list[str]) -> Any:
+    """The sharding of a tensor that `like` gives none. None is one device, or for live shards, XLA's choice."""
+    own = tensor
+    while len(own.inputs) == 1 and hasattr(own, "compute"):  # a cast moves nothing
+        own = own.inputs[0]
+    if isinstance(own, JaxArray) and mesh is None:
+        return own.array.sharding
+    if devices and devices.is_split and not has_like and mesh is None and is_on_devices(tensor):
+        raise BridgeError(
+            f"{name} is sharded over several processes, and a global jax.Array needs jax.distributed. Call "
+            "jax.distributed.initialize in each; or gather first, or write a checkpoint with convert."
+        )
+    is_sharded = any(hasattr(root, "shards") for root in roots(tensor))
+    if (
+        devices
+        and (hasattr(own, "shards") or (devices.mesh and not is_sharded))
+        and (found := devices.equivalent(own, mesh))
+    ):
+        uneven += [name] * found[1]
+        return found[0]
+    return None if mesh is None else building.by_rows(name, tensor.shape, mesh, uneven)
+
+
+def _arrays(
+    wanted: dict[str, tuple[LazyTensor, Any]], devices: Any, copy: bool, team: Team, progress: Progress | None
+) -> dict[str, jax.Array]:
+    arrays: dict[str, jax.Array] = {}
+    if devices:
+        from bridge.pytorch.opening import data_of
+
+        direct = {
+            name: (tensor, data, sharding)
+            for name, (tensor, sharding) in wanted.items()
+            if (data := data_of(tensor)) is not None
+        }
+        arrays = devices.arrays(direct, share=not copy)
+    for name in sorted(wanted.keys() - arrays.keys()):  # collectives, so in the same order everywhere
+        tensor, sharding = wanted[name]
+        if isinstance(tensor, JaxArray) and not copy:
+            arrays[name] = jax.device_put(tensor.array, sharding)
+        elif is_on_devices(tensor):
+            arrays[name] = _computed(name, tensor, sharding, devices, team)
+    rest = {name: pair for name, pair in wanted.items() if name not in arrays}
+    arrays |= team.local(lambda: building.read(rest, progress))
+    jax.block_until_ready(list(arrays.values()))
+    return arrays
+
+
+def _computed(name: str, tensor: LazyTensor, sharding: Any, devices: Any, team: Team) -> jax.Array:
+    if devices is None:
+        from bridge.interop.devices import Devices
+
+        devices = Devices(team, [])
+    array = devices.evaluated(name, tensor)
+    if sharding is None or (array.sharding == sharding):
+        return array
+    if team.size == 1:
+        return jax.device_put(array, sharding)
+    return devices.arrays({name: (tensor, devices.shards(array), sharding)}, share=True)[name]

@@ -1,0 +1,129 @@
+"""Carries out a plan into torch tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from bridge.core import dtypes
+from bridge.core.errors import BridgeError, InvalidType
+from bridge.core.executor import Progress
+from bridge.core.placements import Cut
+from bridge.core.team import Team
+from bridge.core.tensor import LazyTensor, roots
+from bridge.core.tree import is_instance, walk
+from bridge.core.values import built
+from bridge.interop.residence import is_on_devices, tensors_of
+from bridge.mapping.planner import Planned
+from bridge.pytorch.layouts import Layout, grid_of
+from bridge.pytorch.opening import TorchSpread, data_of
+from bridge.pytorch.placing import Place, Request, fetch
+from bridge.pytorch.tensors import TorchTensor, as_numpy, torch_dtype
+
+
+def into_torch(
+    planned: Planned, mesh: Any, copy: bool, team: Team, progress: Progress | None, in_place: bool = False
+) -> Any:
+    """With `in_place`, the tensors of `like` are filled, and returned."""
+    if mesh is not None and not isinstance(mesh, dist.DeviceMesh):
+        raise InvalidType(f"to_torch's mesh is the destination's, a DeviceMesh, and not a {type(mesh).__name__}.")
+    tensors = team.local(lambda: tensors_of(planned.tree, dtypes.IN_TORCH.values(), "torch"))
+    devices = None
+    if any(_needs_jax(tensor, copy) for _, tensor in tensors.values()):
+        from bridge.interop.devices import Devices
+
+        devices = Devices(team, [tensor for _, tensor in tensors.values()])
+
+    values: dict[tuple, Any] = {}
+    jobs: dict[Any, tuple[str, LazyTensor, Place, Any, list[tuple]]] = {}  # tied entries are one job
+    for path, (name, tensor) in sorted(tensors.items(), key=lambda item: item[1][0]):
+        template = planned.targets.get(path)
+        if tensor.role == "numpy" or isinstance(getattr(template, "live", None), np.ndarray):
+            values[path] = tensor.load()
+            continue
+        place = _place(name, tensor, template, mesh, devices)
+        filled = (
+            template if in_place and isinstance(template, TorchTensor | TorchSpread) and not template.abstract else None
+        )
+        jobs.setdefault(
+            (tensor, place.device, place.layout, id(place.sharded), filled), (name, tensor, place, filled, [])
+        )[4].append(path)
+
+    def run(batch: list[tuple[str, LazyTensor, Place, Any, list[tuple]]], share: bool) -> None:
+        requests = [
+            Request(name, _data(name, tensor, devices, copy), place.boxes(tensor.shape), place.device, _memory(filled))
+            for name, tensor, place, filled, _ in batch
+        ]
+        for (_, tensor, place, filled, paths), pieces in zip(
+            batch, fetch(requests, team, share, progress), strict=True
+        ):
+            result = filled.live if filled else place.assemble(pieces, torch_dtype(tensor.dtype))
+            if tensor.role == "parameter" and not filled and result.is_floating_point():
+                result = torch.nn.Parameter(result)
+            values.update(dict.fromkeys(paths, result))
+
+    computed = {key for key, job in jobs.items() if job[1].inputs and is_on_devices(job[1])}
+    run([job for key, job in jobs.items() if key not in computed], share=not copy)
+    for job in (job for key, job in jobs.items() if key in computed):  # one at a time, to bound the devices' memory
+        run([job], share=False)
+    return walk(lambda path, leaf: values[path] if path in values else built(leaf, _whole), planned.tree)
+
+
+def _whole(tensor: LazyTensor) -> Any:
+    if tensor.role == "numpy":
+        return tensor.load()
+    result = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="cpu")
+    as_numpy(result, tensor.dtype)[...] = tensor.load()
+    return result
+
+
+def _needs_jax(tensor: LazyTensor, copy: bool) -> bool:
+    in_jax = any(is_instance(root.live, "jax", "Array") for root in roots(tensor))
+    return (in_jax and not (copy or tensor.inputs)) or (is_on_devices(tensor) and (in_jax or bool(tensor.inputs)))
+
+
+def _data(name: str, tensor: Any, devices: Any, copy: bool) -> Any:
+    if _needs_jax(tensor, copy):
+        return devices.shards(devices.evaluated(name, tensor) if tensor.inputs else tensor.array)
+    return tensor if (data := data_of(tensor)) is None else data
+
+
+def _memory(template: Any) -> Any:
+    if template is None:
+        return None
+    return template.shards.local if isinstance(template, TorchSpread) else {template.box: template.live.detach()}
+
+
+def _place(name: str, tensor: LazyTensor, template: Any, mesh: Any, devices: Any) -> Place:
+    """As `like` has it; or on `mesh`; or where the source is."""
+    template = getattr(template, "modelled_on", None) or template
+    if isinstance(live := getattr(template, "live", None), torch.Tensor):
+        return Place.of(live, template.shards) if hasattr(template, "shards") else Place.of(live, None)
+    own = tensor
+    while len(own.inputs) == 1 and hasattr(own, "compute"):  # a cast moves nothing
+        own = own.inputs[0]
+    first = roots(tensor)[0].live
+    if mesh is None and isinstance(own, TorchSpread):
+        return Place.of(own.live, own.shards)
+    sharding = getattr(own.live, "sharding", None)
+    if mesh is None and tensor.shape and not getattr(first, "is_fully_addressable", True) and dist.is_initialized():
+        from bridge.interop.meshes import device_mesh
+
+        mesh = device_mesh(first.sharding, devices.ranks()) if devices else None
+    if mesh is None or not tensor.shape:
+        if is_instance(first, "jax", "Array") and first.addressable_shards[0].device.platform == "gpu":
+            return Place(torch.device("cuda", first.addressable_shards[0].device.local_hardware_id))
+        return Place(first.device if isinstance(first, torch.Tensor) and tensor.shape else torch.device("cpu"))
+
+    grid, cuts = grid_of(mesh), None
+    try:
+        grid.check()
+    except BridgeError as error:
+        raise type(error)(f"{name}: {error}") from None
+    if sharding is not None:
+        from bridge.interop.meshes import cuts_of
+
+        cuts = cuts_of(sharding, grid)
+    device = torch.device(mesh.device_type, torch.cuda.current_device() if mesh.device_type == "cuda" else None)
+    return Place(device, Layout(tensor.shape, grid, cuts or (Cut(0),) * len(grid.shape)), mesh)

@@ -1,0 +1,38 @@
+"""Where a planned tensor's data is, and the checks that come before it is put in memory."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from bridge.core import dtypes
+from bridge.core.errors import Problems
+from bridge.core.tensor import LazyTensor, roots
+from bridge.core.tree import Path, flatten, labels
+
+
+def is_on_devices(tensor: LazyTensor) -> bool:
+    """Whether reading it on this host would need other ranks, or a copy from an accelerator."""
+
+    def is_remote(root: LazyTensor) -> bool:
+        if root.spread:
+            return True
+        devices = root.live.devices() if hasattr(root.live, "devices") else [getattr(root.live, "device", "cpu")]
+        return any(getattr(device, "platform", getattr(device, "type", "cpu")) != "cpu" for device in devices)
+
+    return any(map(is_remote, roots(tensor)))
+
+
+def tensors_of(tree: Any, available: Collection[np.dtype], framework: str) -> dict[Path, tuple[str, LazyTensor]]:
+    """Each tensor with its name, once it is certain that all have values in a dtype that the framework has."""
+    entries, problems = flatten(tree), Problems()
+    found = {
+        path: (name, entries[path]) for path, name in labels(entries).items() if isinstance(entries[path], LazyTensor)
+    }
+    for name, tensor in found.values():
+        if any(root.abstract for root in roots(tensor)):
+            problems.add(name, "it is abstract or on the meta device, so it has no values. Exclude it.")
+        elif tensor.dtype not in available:
+            problems.add(name, f"{framework} has no {dtypes.NAMES[tensor.dtype]}. Exclude it.")
+    problems.raise_any("Nothing was converted.")
+    return found

@@ -1,0 +1,127 @@
+"""A whole conversion to a file: open, plan, write."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bridge.core.errors import BridgeError
+from bridge.core.executor import Budget, Progress
+from bridge.core.replicas import differing, warn_differing
+from bridge.core.team import Team
+from bridge.core.tensor import LazyTensor
+from bridge.core.tree import children, flatten, labels, walk
+from bridge.formats.checkpoint import Writer
+from bridge.formats.staging import check_destination
+from bridge.jobs import writing
+from bridge.jobs.destinations import Destination, side_of
+from bridge.jobs.planning import Options, plan_for, summarised
+from bridge.jobs.sources import Source, open_source
+from bridge.mapping.rules import collect, sections_of
+from bridge.reports.results import Plan, Report
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The arguments of `convert`."""
+
+    source: Any
+    destination: Any
+    to: str | None = None
+    like: Any = None
+    options: Options = field(default_factory=Options)
+    step: int | None = None
+    item: str | Sequence[str] = "default"
+    max_memory: int | str = "512MiB"
+    overwrite: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)  # for bridge.json
+
+    def prepare(self, team: Team) -> "Prepared":
+        """Everything short of writing. Collective."""
+        started = time.perf_counter()
+        source = open_source(self.source, team)
+        like = None if self.like is None else open_source(self.like, team, "like")
+        lopsided = _align_replicas(source, team)
+
+        def plan() -> Prepared:
+            options = replace(self.options, rules=collect(self.options.rules))
+            destination = Destination.of(self.destination, source, like, self.to, self.step, self.item)
+            planned = plan_for(source, side_of(destination.format), like, options)
+            offset = sections_of(options.rules).step_offset
+            if None not in (offset, planned.count, self.step) and self.step != (
+                number := (planned.count or 0) + (offset or 0)
+            ):
+                planned.notes.append(
+                    f"After {planned.count} steps, this trainer numbers the folder {number}, not {self.step}."
+                )
+            writer = destination.writer(planned, source, like, Budget.of(self.max_memory), self.notes)
+            return Prepared(
+                self, source.label, destination, writer, summarised(planned, destination.format), lopsided, started
+            )
+
+        return team.local(plan)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    conversion: Conversion
+    source: str
+    destination: Destination
+    writer: Writer
+    plan: Plan
+    lopsided: bool
+    started: float
+
+    def check(self) -> None:
+        check_destination(self.destination.path, self.conversion.overwrite)
+
+    def run(self, team: Team, progress: Progress | None = None) -> Report:
+        plan, path = self.plan, self.destination.path
+        writing.write(self.writer, path, self.conversion.overwrite, team, progress, self.lopsided)
+        seconds = time.perf_counter() - self.started
+        return Report(
+            True, self.source, str(path), plan.format, plan.tensors, plan.nbytes, seconds, (), plan.notes, plan
+        )
+
+
+class _Tensor(str):
+    """A tensor's name, in its place."""
+
+
+def _align_replicas(source: Source, team: Team) -> bool:
+    """Give every rank the first rank's order and plain values, and say whether anything unsharded differed between them."""
+    if source.checkpoint:
+        return False
+    entries = flatten(source.tree)
+    names = labels(entries)
+    _check_processes(entries, team)
+    if team.size == 1:
+        return False
+    values = {names[path]: leaf for path, leaf in entries.items() if not isinstance(leaf, LazyTensor)}
+    team.agree(dict.fromkeys(values, "a plain value"))
+    whole = {
+        names[path]: leaf
+        for path, leaf in entries.items()
+        if not getattr(leaf, "spread", False) and children(leaf) is None
+    }
+    warn_differing(found := differing(whole, team), "The first rank's are written.")
+    outline = team.leader(
+        lambda: walk(lambda path, leaf: leaf if names[path] in values else _Tensor(names[path]), source.tree)
+    )
+    tensors = {names[path]: leaf for path, leaf in entries.items()}
+    source.tree = walk(lambda _, leaf: tensors[leaf] if isinstance(leaf, _Tensor) else leaf, outline)
+    return bool(found)
+
+
+def _check_processes(entries: dict, team: Team) -> None:
+    """A JAX array's shards are held by processes, which have to be the team's ranks."""
+    across = [
+        leaf.live for leaf in entries.values() if not getattr(getattr(leaf, "live", None), "is_fully_addressable", True)
+    ]
+    if across and (
+        team.size == 1 or team.exchange(across[0].addressable_shards[0].device.process_index) != list(team.members)
+    ):
+        raise BridgeError(
+            "These JAX arrays span several processes. Initialise torch.distributed in them with the same ranks, or "
+            "save them with Orbax and convert that."
+        )

@@ -1,0 +1,151 @@
+"""Where a conversion goes, and which writer takes it there."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bridge.core import dtypes, limits
+from bridge.core.errors import BridgeError, InvalidValue, Problems
+from bridge.core.executor import Budget
+from bridge.core.tensor import LazyTensor
+from bridge.core.tree import children, dotted, flatten, is_namedtuple, rebuild, walk
+from bridge.core.values import Refused
+from bridge.formats import hub
+from bridge.formats.checkpoint import Writer
+from bridge.formats.dcp.writer import DcpWriter
+from bridge.formats.detect import local_path
+from bridge.formats.manifest import Manifest
+from bridge.formats.orbax.writer import StepWriter, TreeWriter
+from bridge.formats.pickles.objects import recipe
+from bridge.formats.safetensors import SafetensorsWriter
+from bridge.formats.torch_file.reader import SUFFIXES
+from bridge.formats.torch_file.writer import TorchWriter
+from bridge.jobs.planning import FORMATS, one_of
+from bridge.jobs.sources import Source
+from bridge.mapping.planner import Planned
+
+_BY_SUFFIX = dict.fromkeys(SUFFIXES, "torch") | {".safetensors": "safetensors", ".dcp": "dcp", ".orbax": "orbax"}
+_DTYPES = {"safetensors": dtypes.SAFETENSORS, "dcp": dtypes.IN_TORCH.values(), "torch": dtypes.IN_TORCH.values()}
+
+
+def format_for(source: Source, like: Source | None, to: str | None, suffix: str = "") -> str:
+    if to is not None:
+        return one_of("to", to, FORMATS)
+    if suffix.lower() in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix.lower()]
+    if source.side == "jax" and like and like.checkpoint and like.checkpoint.format == "safetensors":
+        return "safetensors"
+    return "dcp" if source.side == "jax" and not (like and like.side == "jax") else "orbax"
+
+
+def side_of(format: str) -> str:
+    return "jax" if format == "orbax" else "torch"
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path  # what is staged and renamed: with a step, the step's folder
+    format: str
+    item: str | Sequence[str] | None = None  # None unless it is a step
+
+    @classmethod
+    def of(
+        cls,
+        given: Any,
+        source: Source,
+        like: Source | None,
+        to: str | None,
+        step: int | None,
+        item: str | Sequence[str],
+    ) -> "Destination":
+        path = local_path(given)
+        if step is None and item != "default":
+            raise InvalidValue("item names a folder inside a step. Give step too.")
+        format = format_for(source, like, to or (None if step is None else "orbax"), path.suffix)
+        if step is not None:
+            if format != "orbax" or isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
+                raise InvalidValue(
+                    f"step is a whole number of 0 or more, and only for Orbax; it is {step!r}, for {format}."
+                )
+            path /= str(int(step))
+        resolved = Path(os.path.realpath(path))  # a link to a checkpoint goes on pointing at the new one
+        if source.checkpoint:
+            origin = source.checkpoint.path.resolve()
+            if resolved.is_relative_to(origin) or origin.is_relative_to(resolved):
+                relation = "is" if origin == resolved else "is inside" if resolved.is_relative_to(origin) else "holds"
+                raise BridgeError(f"The destination {path} {relation} the source. Choose a place beside it.")
+        return cls(resolved, format, None if step is None else item)
+
+    def writer(
+        self, planned: Planned, source: Source, like: Source | None, budget: Budget, notes: dict[str, Any]
+    ) -> Writer:
+        tree = storable(planned.tree, self.format)
+        origin = planned.origin and replace(planned.origin, tree=storable(planned.origin.tree, None))
+        carried = (
+            {key: value for key, value in source.checkpoint.manifest.notes.items() if key == "__metadata__"}
+            if source.checkpoint
+            else {}
+        )
+        manifest = Manifest(origin=origin, notes=carried | notes)
+        if self.format == "orbax":
+            return (
+                TreeWriter(tree, manifest, budget)
+                if self.item is None
+                else StepWriter(tree, manifest, budget, self.item)
+            )
+        if self.format == "safetensors":
+            folder = like.folder if like and like.checkpoint and like.checkpoint.path.is_dir() else None
+            companions = (
+                [file for file in sorted(folder.iterdir()) if hub.is_companion(file.name) and file.is_file()]
+                if folder
+                else []
+            )
+            return SafetensorsWriter(tree, manifest, budget, self.path.suffix.lower() != ".safetensors", companions)
+        return (DcpWriter if self.format == "dcp" else TorchWriter)(tree, manifest, budget)
+
+
+def _as_stored(node: Any) -> Any:
+    """A namedtuple's class cannot be stored, so it becomes a dict, or None if it is empty, as in Orbax."""
+    pairs = [(key, _as_stored(child)) for key, child in children(node) or ()]
+    if is_namedtuple(node):
+        return dict(pairs) or None
+    return rebuild(node, pairs) if pairs else node
+
+
+def storable(tree: Any, format: str | None) -> Any:
+    """`tree` with only what a file can hold, or an error that names all else. With no format, it is for bridge.json."""
+    problems, inline = Problems(), {}
+
+    def convert(path: tuple, leaf: Any) -> Any:
+        name, remedy = dotted(path), f"Leave it out with --exclude '{dotted(path)}'."
+        if any(
+            type(key) not in (str, int, float, bool, bytes, tuple, type(None)) and not isinstance(key, int)
+            for key in path
+        ):
+            problems.add(name, f"its key is no plain value. {remedy}")
+        if not isinstance(leaf, LazyTensor):
+            is_plain = children(leaf) is not None or (isinstance(leaf, np.generic) and leaf.dtype in dtypes.NAMES)
+            if isinstance(leaf := leaf if is_plain else recipe(leaf), Refused):
+                problems.add(name, f"it {leaf.reason}. {remedy}")
+        elif format is None:
+            inline[name] = 0 if leaf.abstract else leaf.nbytes
+        elif leaf.abstract:
+            problems.add(name, f"it is abstract or on the meta device, so it has no values. {remedy}")
+        elif leaf.dtype not in _DTYPES.get(format, dtypes.NAMES):
+            problems.add(name, f"{format} has no {dtypes.NAMES[leaf.dtype]}. Choose another format. Or: {remedy}")
+        return leaf
+
+    flatten(tree)  # checks the depth before `_as_stored` recurses
+    result = walk(convert, _as_stored(tree))
+    if sum(inline.values()) > limits.INLINE_BYTES:
+        name = max(inline, key=inline.__getitem__)
+        problems.add(
+            name,
+            f"like has no place for it, and bridge.json keeps only 16 MiB of such tensors. Give it a place, or --exclude '{name}'.",
+        )
+    problems.raise_any()
+    return result

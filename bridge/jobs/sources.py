@@ -1,0 +1,130 @@
+"""Opens a source or a template, whether it is a path or a tree in memory."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bridge.core import dtypes
+from bridge.core.errors import InvalidType, parsing
+from bridge.core.team import Team
+from bridge.core.tensor import LazyTensor, Resident
+from bridge.core.tree import children, flatten, is_instance, labels, walk
+from bridge.core.values import Refused
+from bridge.formats.checkpoint import Checkpoint
+from bridge.formats.detect import open_checkpoint
+
+
+@dataclass
+class Source:
+    tree: Any
+    side: str  # "torch" or "jax", or "" for a tree that has neither's arrays
+    checkpoint: Checkpoint | None = None
+    given: Any = None
+
+    @property
+    def label(self) -> str:
+        return os.fspath(self.given) if self.checkpoint else "state in memory"
+
+    @property
+    def folder(self) -> Path | None:
+        path = self.checkpoint and self.checkpoint.path
+        return path and (path if path.is_dir() else path.parent)
+
+    def config(self) -> dict[str, int]:
+        """The sizes in a Hugging Face config.json beside the weights."""
+        if self.folder is None or not (file := self.folder / "config.json").is_file():
+            return {}
+        with parsing(file):
+            return {name: size for name, size in json.loads(file.read_bytes()).items() if type(size) is int}
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _plain(tree: Any) -> Any:
+    if "jax" not in sys.modules:
+        return tree
+    from bridge.pytrees.structure import plain
+
+    return plain(tree)
+
+
+def team_for(trees: Iterable[Any], group: Any = None, reach: str = "mesh") -> Team:
+    """The ranks that must work on these trees, paths and meshes together."""
+    if "torch" not in sys.modules or not sys.modules["torch"].distributed.is_initialized():
+        return Team()
+    from bridge.pytorch import shards
+
+    leaves = [
+        leaf
+        for tree in trees
+        for leaf in flatten(tree if is_instance(tree, "torch", "Tensor") else _plain(tree)).values()
+    ]
+    across_processes = any(is_instance(leaf, "jax", "Array") and not leaf.is_fully_addressable for leaf in leaves)
+    team = shards.team_for(leaves, group, reach)
+    return (
+        shards.team_for([], sys.modules["torch"].distributed.group.WORLD)
+        if across_processes and team.size == 1
+        else team
+    )
+
+
+def open_source(given: Any, team: Team, what: str = "source") -> Source:
+    """Collective over `team`."""
+    if is_path(given):
+        checkpoint = team.local(lambda: open_checkpoint(given))
+        return Source(checkpoint.tree, "jax" if checkpoint.format == "orbax" else "torch", checkpoint, given)
+    tree = team.local(lambda: _checked(given, what))
+    entries = flatten(tree)
+    names = labels(entries)
+    in_torch = {path: leaf for path, leaf in entries.items() if is_instance(leaf, "torch", "Tensor")}
+    in_jax = {
+        p: leaf
+        for p, leaf in entries.items()
+        if any(is_instance(leaf, "jax", k) for k in ("Array", "ShapeDtypeStruct"))
+    }
+    team.agree({names[path]: f"{leaf.dtype} {tuple(leaf.shape)}" for path, leaf in (in_torch | in_jax).items()})
+    lazy: dict[tuple, Any] = {}
+    if in_torch:
+        from bridge.pytorch.opening import lazy_tensors
+
+        lazy = lazy_tensors(in_torch, team)
+    made: dict[int, Any] = {}
+    for path, leaf in entries.items():
+        if path in in_jax or isinstance(leaf, np.ndarray):
+            if id(leaf) not in made:
+                made[id(leaf)] = _lazy_array(leaf)
+            lazy[path] = made[id(leaf)]
+    side = "torch" if in_torch else "jax" if in_jax else ""
+    return Source(walk(lambda path, leaf: lazy.get(path, leaf), tree), side, given=given)
+
+
+def _checked(given: Any, what: str) -> Any:
+    tree = _plain(given)
+    if is_instance(tree, "torch.nn", "Module") or is_instance(tree, "torch.optim", "Optimizer"):
+        raise InvalidType(
+            f"The {what} is a {type(tree).__name__}. Pass bridge.get_state(model, optimizer), or its state_dict()."
+        )
+    if children(tree) is None and not hasattr(tree, "shape"):
+        raise InvalidType(f"The {what} must be a checkpoint's path or a tree of tensors, not {type(tree).__name__}.")
+    return tree
+
+
+def _lazy_array(leaf: Any) -> LazyTensor | Refused:
+    if not isinstance(leaf, np.ndarray):
+        from bridge.pytrees.arrays import lazy
+
+        return lazy(leaf)
+    array = leaf if leaf.dtype.isnative else leaf.astype(leaf.dtype.newbyteorder("="))
+    if array.dtype not in dtypes.NAMES or np.ma.is_masked(leaf):
+        return Refused(f"is a NumPy array of dtype {leaf.dtype}, or with a mask, which is not supported")
+    tensor = Resident(np.asarray(array))
+    tensor.live = leaf
+    return tensor

@@ -1,0 +1,1 @@
+"""Rules, presets, optimizer slots and the planner. Imports neither torch nor JAX."""

@@ -1,0 +1,120 @@
+"""A plan for each way in which a source and its `like` can be read."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from bridge.core.errors import BridgeError
+from bridge.core.tensor import Abstract, LazyTensor
+from bridge.core.tree import Index, Path, flatten, nest
+from bridge.mapping import leftovers, weights
+from bridge.mapping.binding import Matcher
+from bridge.mapping.crossing import Crossing
+from bridge.mapping.optimizers import torch_form, torch_to_torch
+from bridge.mapping.optimizers.optax_to_torch import FromOptax
+from bridge.mapping.optimizers.torch_form import TorchState
+from bridge.mapping.optimizers.torch_to_optax import ToOptax
+from bridge.mapping.request import NO_LIKE, Request
+from bridge.mapping.rules import Keep, Rule, Skip, of_kind, sections_of
+from bridge.mapping.sections import Side, readings
+
+
+def attempts(tree: Any, request: Request) -> Iterator[Crossing]:
+    """With no rule that renames, entries first go by their whole names. Then they go section by section."""
+    has_like = request.like is not NO_LIKE
+    by_name = all(isinstance(statement, Skip | Keep) for statement in request.rules)
+    if by_name and not (has_like or request.rules or request.dtype):
+        sources = [Side(tree, "./"[not request.forward], flatten(tree))]
+    else:
+        sources = sides(
+            tree, not request.forward, request, strict=not by_name or (request.dtype is not None and not has_like)
+        )
+    targets: Sequence[Side | None] = [None]
+    if has_like:
+        in_jax = request.forward == request.crosses
+        like = request.like if in_jax or request.undoing else leftovers.with_source_lists(request.like, sources[0])
+        targets = sides(like, in_jax, request, strict=not by_name)
+
+    if by_name:
+        crossing = Crossing(sources[0], targets[0], request, by_name=True)
+        leftovers.pass_through(crossing)
+        if has_like:
+            leftovers.fill_from_like(crossing)
+        yield crossing
+    if not by_name or (has_like and request.crosses):
+        for source in sources:
+            for target in targets:
+                yield by_sections(source, target, request)
+
+
+def sides(tree: Any, in_jax: bool, request: Request, strict: bool = True) -> list[Side]:
+    rules = of_kind(request.rules, Rule)
+    spelled_out = Matcher([rule for rule in rules if rule.jax.endswith("value")], forward=False)
+    collections = [rule.collection for rule in rules if rule.collection]
+    try:
+        return readings(tree, in_jax, sections_of(request.rules), collections, spelled_out.takes)
+    except BridgeError:
+        if strict:
+            raise
+        return [Side(tree, "./"[in_jax], flatten(tree))]
+
+
+def torch_shaped(side: Side | None, crossing: Crossing) -> TorchState:
+    if side is None:
+        return TorchState({})
+    if side.separator == ".":
+        return torch_form.read(side, crossing.sections.param_names)
+    return torch_form.read(side, is_parameter=crossing.matcher.gives if crossing.forward else crossing.matcher.takes)
+
+
+def by_sections(source: Side, target: Side | None, request: Request) -> Crossing:
+    crossing = Crossing(source, target, request)
+    state, template = torch_shaped(source, crossing), torch_shaped(target, crossing)
+    weights.plan_model(crossing, state if request.forward else template)
+    if (
+        target is None
+        and request.forward
+        and crossing.sections.outline
+        and state.parameters
+        and not crossing.draft.problems
+    ):
+        return by_sections(source, sides(_outlined(crossing), True, request)[0], request)
+
+    holder = source.optax
+    left = holder is not None and not all(crossing.leave(path) for path in source.leaves if source.in_optimizer(path))
+    crossing.slot_names = {path: name for name, known in template.parameters.items() for path in known.slots.values()}
+    if holder is not None and left and template.parameters:
+        FromOptax(crossing, template).plan()
+    elif holder is not None and left and not request.partial:
+        crossing.draft.used.update(filter(source.in_optimizer, source.leaves))
+        crossing.draft.problems.add(
+            source.name(holder),
+            "torch's param_groups cannot be told from Optax's state. Give a torch checkpoint that has an optimizer as "
+            f"like, or leave this out with --exclude '{'.'.join(map(str, holder))}'.",
+        )
+    elif source.torch_optimizers and target and target.optax is not None:
+        ToOptax(crossing, state).plan()
+    elif source.torch_optimizers and (target is None or target.torch_optimizers):
+        torch_to_torch.plan(crossing, state, template if target else None)
+    leftovers.pass_through(crossing)
+    if target:
+        leftovers.fill_from_like(crossing)
+    return crossing
+
+
+def _outlined(crossing: Crossing) -> Any:
+    """A `like` with the model as it is planned, and the optimizer that `Sections.outline` describes."""
+    model = {path: Abstract(t.shape, t.dtype) for path, t in crossing.draft.values.items() if isinstance(t, LazyTensor)}
+    entries: dict[Path, Any] = dict(model)
+    depth = len(weights.Places(crossing).root)
+    for line in crossing.sections.outline:
+        path = tuple(Index(step) if step.isdecimal() else step for step in line.split("/"))
+        if path[-1] == "*":
+            for at, tensor in model.items():
+                entries[(*path[:-1], *at[depth:])] = Abstract(
+                    tensor.shape, np.dtype(f"f{max(tensor.dtype.itemsize, 4)}")
+                )
+        else:
+            entries[path] = Abstract((), np.dtype(np.int32)) if path[-1] in ("count", "step") else None
+    return nest(entries)

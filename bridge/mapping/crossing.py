@@ -1,0 +1,147 @@
+"""One source on its way to one destination: what the planners of the model, the optimizer and the rest share."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.core.errors import BridgeError
+from bridge.core.tensor import Abstract, LazyTensor
+from bridge.core.tree import Path, matches
+from bridge.core.values import Refused
+from bridge.mapping.binding import Matcher
+from bridge.mapping.draft import Draft
+from bridge.mapping.moves import WEIGHT, Move, Scaling
+from bridge.mapping.request import Request
+from bridge.mapping.rules import Keep, Rule, Skip, of_kind, sections_of
+from bridge.mapping.sections import Side, segments
+
+_SAME_NAME = Rule("{path*}", "{path*}")
+_KEPT_BYTES = 1 << 16  # a larger tensor that a Keep covers is not worth a place in bridge.json
+
+
+class Moved(NamedTuple):
+    """A tensor as a rule made it, with the names of those that it was made from and the dtype that they had."""
+
+    tensor: LazyTensor
+    sources: list[str]
+    dtype: np.dtype
+    layout: str = ""
+    status: str = "exact"
+    note: str = ""
+
+
+class Crossing:
+    def __init__(self, source: Side, target: Side | None, request: Request, by_name: bool = False) -> None:
+        self.source, self.target, self.request, self.by_name = source, target, request, by_name
+        self.forward, self.rules, self.sections = request.forward, request.rules, sections_of(request.rules)
+        self._one_sided = [statement for statement in self.rules if isinstance(statement, Skip | Keep)]
+        rules, jax = of_kind(self.rules, Rule), target if self.forward else source
+        collections = jax.collections if jax else any(rule.collection for rule in rules)
+        self.matcher = Matcher(_fitting(rules, jax) or [_SAME_NAME], self.forward, collections)
+        separator = source.separator if by_name else "./"[self.forward]
+        name = target.name if target else lambda path: separator.join(map(str, path))
+        self.draft = Draft(target and dict(target.leaves), request.dtype, name)
+
+        self.named = dict(request.sizes)
+        self.moves: list[Move] = []  # of the model's tensors
+        self.aliases: dict[str, str] = {}  # the ties that hold
+        self.slot_names: dict[Path, str] = {}  # the parameter of each slot in a torch-shaped `like`
+        self.skipped: set[Path] = set()
+        self.cast_to: dict[LazyTensor, np.dtype] = {}  # the source's tensors that `dtype` has cast
+
+    def statement(self, side: Side, names: Iterable[str]) -> Skip | Keep | None:
+        """The Skip or Keep that covers an entry with these names, if any."""
+        separator, spellings = side.separator, []
+        for name in names:
+            spellings += [name, separator + name]  # so that "*/rngs/*" also matches at the top
+        for statement in self._one_sided:
+            glob = statement.jax if separator == "/" else statement.torch
+            if glob and any(matches(name, [glob], separator) for name in spellings):
+                return statement
+        return None
+
+    def leave(self, path: Path, *names: str) -> bool:
+        """Whether a source entry is done with: already, or now because a statement covers it."""
+        if path not in self.draft.used:
+            name = self.source.name(path)
+            if not (statement := self.statement(self.source, [name, *names])):
+                return False
+            leaf = self.source.leaves[path]
+            if isinstance(statement, Skip) or isinstance(leaf, Refused) or getattr(leaf, "nbytes", 0) > _KEPT_BYTES:
+                self.skipped.add(path)
+            self.draft.drop(path, name, leaf, "skipped" if path in self.skipped else "stored", statement.reason)
+        return True
+
+    def moved(
+        self, moves: Iterable[Move], tensors: Mapping[str, LazyTensor], scaling: Scaling | None = WEIGHT, slot: str = ""
+    ) -> Iterator[tuple[str, Moved]]:
+        """Apply each move that has any of its sources among `tensors`."""
+        for move in moves:
+            if sources := [name for name in move.sources.values() if name in tensors]:
+                try:
+                    made = move.apply(tensors, scaling)
+                except BridgeError as error:
+                    self.draft.problems.add(f"{move.name} ({slot})" if slot else move.name, str(error))
+                    self.matcher.failed.append(move)
+                    continue
+                status, note = "exact", ""
+                if move.changes_values(scaling):
+                    status, note = "scaled", _scaled_note(move, scaling or WEIGHT)
+                if move.scale != 1:
+                    self.draft.notes[_SCALE_REMARK] = None
+                for name, tensor in made.items():
+                    yield name, Moved(tensor, sources, tensors[sources[0]].dtype, move.layout, status, note)
+
+    def put(self, path: Path, moved: Moved, sources: Sequence[Path], in_model: bool = False) -> None:
+        self.draft.used.update(sources)
+        first, last = self.source.name(sources[0]), self.source.name(sources[-1])
+        label = first if len(sources) == 1 else _stack_label(first, last, len(sources))
+        details = {"layout": moved.layout, "note": moved.note}
+        self.draft.put(path, moved.tensor, label, moved.status, in_model=in_model, dtype=moved.dtype, **details)
+        if (dtype := self.request.dtype) is not None and getattr(self.draft.values.get(path), "dtype", None) == dtype:
+            self.cast_to |= {self.source.leaves[source]: dtype for source in sources if in_model}
+
+    def make_room(self, path: Path, parameter: str, moved: Moved) -> None:
+        """Give `like` a slot that its optimizer has not made yet. It is sharded as its parameter is."""
+        if self.target and self.draft.like is not None and path not in self.draft.like:
+            room = self.draft.like[path] = Abstract(moved.tensor.shape, moved.dtype)
+            model = self.target.leaves.get(self.target.model.get(parameter, ()))
+            if isinstance(model, LazyTensor) and model.shape == room.shape:
+                room.modelled_on, room.sharding = model, model.sharding
+
+    def relocated(self, path: Path) -> Path:
+        """Where a source entry goes when there is no `like`: where it was, unless Sections move its optimizer."""
+        if self.sections.optimizer and self.source.in_optimizer(path):
+            old, new = (segments(self.sections.optimizer[side]) for side in (not self.forward, self.forward))
+            return (*new, *path[len(old) :])
+        return path
+
+
+def _fitting(rules: Sequence[Rule], jax: Side | None) -> list[Rule]:
+    """The rules of no variant, and those of the variant that fits the JAX side best, or else of the first."""
+
+    def fit(variant: str | None) -> int:
+        matcher = Matcher([rule for rule in rules if rule.variant == variant], forward=False)
+        return sum(map(matcher.takes, jax.model)) if jax else 0
+
+    best = max(dict.fromkeys(rule.variant for rule in rules if rule.variant), key=fit, default=None)
+    return [rule for rule in rules if rule.variant in (None, best)]
+
+
+_SCALE_REMARK = (
+    "A scale changes how training goes on. Any moments are scaled to match the gradients, but Adam's step ignores a "
+    "gradient's scale, so the scaled weights move at another pace and the loss curve will not be the same."
+)
+
+
+def _scaled_note(move: Move, scaling: Scaling) -> str:
+    factor, offset = move.scale**scaling.power, move.rule.offset * scaling.offset
+    return f"JAX = torch × {factor:.6g}{f' + {offset:.6g}' * bool(offset)}; not bit-exact"
+
+
+def _stack_label(first: str, last: str, count: int) -> str:
+    """`layers.{0..31}.w` from the first and last of a stack."""
+    separator = "/" if "/" in first else "."
+    pairs = list(zip(first.split(separator), last.split(separator), strict=False))
+    return separator.join(a if a == b else f"{{{a}..{b}}}" for a, b in pairs) if count > 1 else first

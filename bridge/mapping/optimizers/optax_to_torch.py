@@ -1,0 +1,177 @@
+"""Fills torch's optimizer state from Optax's. The groups come from `like`, and the steps from the counts."""
+
+from typing import Any
+
+import numpy as np
+
+from bridge.core.elementwise import Computed, widened
+from bridge.core.errors import BridgeError
+from bridge.core.tensor import LazyTensor, Resident
+from bridge.core.views import Padded
+from bridge.mapping.crossing import Crossing, Moved
+from bridge.mapping.draft import number
+from bridge.mapping.optimizers import factored, optax_form, schedules
+from bridge.mapping.optimizers.algorithms import Algorithm
+from bridge.mapping.optimizers.optax_form import ACCUMULATOR, OptaxSlot
+from bridge.mapping.optimizers.slots import SlotMover
+from bridge.mapping.optimizers.torch_form import TorchState
+from bridge.mapping.optimizers.torch_to_torch import parameter_shapes
+
+
+class FromOptax:
+    def __init__(self, crossing: Crossing, template: TorchState) -> None:
+        assert crossing.target
+        self.crossing, self.template, self.draft, self.source = crossing, template, crossing.draft, crossing.source
+        self.state = optax_form.read(self.source)
+        self.slots: dict[str, dict[str, OptaxSlot]] = {}
+        for slot in self.state.slots:
+            if slot.field == ACCUMULATOR:
+                self._drop(slot.path, "empty between accumulations")
+            elif not crossing.leave(slot.path, slot.name) and slot != self.slots.setdefault(slot.name, {}).setdefault(
+                slot.field, slot
+            ):
+                self.draft.problems.add(
+                    self.source.name(slot.path), f"torch has room for only one {slot.field}. Skip one."
+                )
+        shapes = {
+            name: max((self.source.leaves[slot.path] for slot in slots.values()), key=lambda t: t.box.size).shape
+            for name, slots in self.slots.items()
+        }
+        self.mover = SlotMover(crossing, shapes, parameter_shapes(template, crossing.target))
+        self._moved: dict[tuple[str, str], dict[str, Moved]] = {}
+
+    def _drop(self, path: tuple, note: str, status: str = "skipped") -> None:
+        self.draft.drop(path, self.source.name(path), self.source.leaves[path], status, note)
+
+    def _scalar(self, bare: tuple) -> Any:
+        return number(self.source.leaves[self.state.scalars[bare]]) if bare in self.state.scalars else None
+
+    def plan(self) -> None:
+        count = self.draft.count = self._count()
+        for bare, path in self.state.scalars.items():
+            if bare[-1] == "mini_step" and self._scalar(bare):
+                fault = "gradients are half accumulated, and torch's state cannot hold them. Save after a full step."
+                self.draft.problems.add(self.source.name(path), fault)
+            known = bare[-1] in ("count", "gradient_step", "mini_step", "mu_product", "ns_coeffs")
+            if not self.crossing.leave(path) and (known or bare[-2] == "hyperparams"):
+                self._drop(path, "", "stored")
+        if self.state.step:
+            self._drop(self.state.step, "", "stored")
+
+        injected = {self._scalar(bare) for bare in self.state.scalars if bare[-2:] == ("hyperparams", "learning_rate")}
+        with self.draft.problems.about("the learning rate"):
+            schedules.advance(self.crossing, self.template, count, self.state.scheduled, injected)
+        for name in self.template.parameters:
+            with self.draft.problems.about("the optimizer"):
+                algorithm = self.template.algorithm(name)
+                with self.draft.problems.about(name):
+                    self._parameter(name, algorithm, count)
+        for slots in self.slots.values():
+            for slot in slots.values():
+                if slot.path not in self.draft.used:
+                    self.draft.used.add(slot.path)
+                    self.draft.problems.add(
+                        self.source.name(slot.path), "like's optimizer has no slot for it. Skip it."
+                    )
+
+    def _count(self) -> int | None:
+        fixed = {bare[:-1] for bare in self.state.scalars if bare[-1] == "ns_coeffs"}
+        counts = [
+            self._scalar(b) for b in self.state.scalars if b[-1] in ("count", "gradient_step") and b[:-1] not in fixed
+        ]
+        if self.state.step and not any(counts):
+            counts.append(number(self.source.leaves[self.state.step]))
+        return int(max(counts)) if counts else None
+
+    def _beside(self, owners: list[str], field: str) -> Any:
+        """The scalar that Optax keeps beside these parameters' slots."""
+        nodes = {slot.node for owner in owners for slot in self.slots[owner].values()}
+        values = {value for node in nodes if (value := self._scalar((*node, field))) is not None}
+        if len(values) > 1:
+            raise BridgeError(f"its parts differ in their {field}: {sorted(values)}.")
+        return next(iter(values), None)
+
+    def _parameter(self, name: str, algorithm: Algorithm, count: int | None) -> None:
+        parameter, owners = self.template.parameters[name], self.mover.owners.get(name)
+        if not owners:
+            return
+        own_count = self._beside(owners, "count")
+        step = count if own_count is None else own_count
+        if step == 0 and not parameter.slots:  # torch makes its state at the first step
+            for slot in (slot for owner in owners for slot in self.slots[owner].values()):
+                self._drop(slot.path, "the optimizer has taken no step")
+            return
+
+        for slot_name, known in algorithm.slots.items():
+            if (moved := self._tensor(name, owners, slot_name, algorithm)) is not None:
+                field = moved.layout if slot_name in factored.SLOTS else known.field
+                path = parameter.slots.get(slot_name) or parameter.path(slot_name)
+                sources = [self.slots[owner][field] for owner in moved.sources]
+                if parameter.slots and slot_name not in parameter.slots:
+                    continue
+                if algorithm.name == "RMSprop" and self.state.has_rate_inside(sources[0]):
+                    moved = self._without_rate(name, moved)
+                if algorithm.approximate:
+                    moved = moved._replace(status="approximate", note=algorithm.approximate)
+                self.crossing.make_room(path, name, moved)
+                self.crossing.put(path, moved, [slot.path for slot in sources])
+
+        in_group = algorithm.name == "FusedAdam"
+        scalars = {
+            "step": step if algorithm.has_step and not in_group else None,
+            "mu_product": self._beside(owners, "mu_product"),
+        }
+        for slot_name, value in scalars.items():
+            path = parameter.slots.get(slot_name) or parameter.path(slot_name)
+            if self.crossing.request.undoing and slot_name in parameter.slots:
+                self.draft.keep(path)
+            elif value is not None:
+                self.crossing.make_room(path, "", Moved(Resident(np.zeros((), np.float32)), [], np.dtype(np.float32)))
+                self.draft.put(path, float(value), None, "derived", note="from Optax's count" * (slot_name == "step"))
+            elif slot_name == "step" and slot_name in parameter.slots:
+                self.draft.keep(path, "this Optax state has no count, and the update does not depend on it")
+            elif slot_name == "step" and algorithm.has_step and not in_group:
+                raise BridgeError("this Optax state has no count. Give a like whose optimizer has taken a step.")
+
+    def _tensor(self, name: str, owners: list[str], slot: str, algorithm: Algorithm) -> Moved | None:
+        known = algorithm.slots[slot]
+        if algorithm.name == "Adafactor":
+            move = self.mover.move_of(owners[0])
+            shape = move.source_shapes[owners[0]] if move else ()
+            fields = self.slots[owners[0]]
+            for unused in ("v_row", "v_col") if len(shape) < 2 else ("v",):
+                if (
+                    unused in fields
+                    and fields[unused].path not in self.draft.used
+                    and len(self.source.leaves[fields[unused].path].shape) == 1
+                ):
+                    self._drop(fields[unused].path, "a placeholder in Optax")
+            if (slot in factored.SLOTS) != (len(shape) > 1):
+                return None
+            if slot in factored.SLOTS:
+                field = factored.field_of(slot, move, shape)
+                tensor: LazyTensor = self.source.leaves[fields[field].path]
+                size = tensor.box.size
+                return Moved(Padded(tensor, (size, 1) if slot == "row_var" else (1, size)), owners, tensor.dtype, field)
+        if (key := (algorithm.name, slot)) not in self._moved:
+            mine = {o for n, found in self.mover.owners.items() if self._uses(n, algorithm, slot) for o in found}
+            tensors = {
+                o: self.source.leaves[self.slots[o][known.field].path] for o in mine if known.field in self.slots[o]
+            }
+            self._moved[key] = self.mover.moved(known.field, tensors, known.scaling)
+        return self._moved[key].get(name)
+
+    def _uses(self, name: str, algorithm: Algorithm, slot: str) -> bool:
+        if name not in self.template.parameters or self.template.algorithm(name) is not algorithm:
+            return False
+        move = self.mover.move_of(self.mover.owners[name][0])
+        return slot != "variance" or (move is not None and all(len(shape) < 2 for shape in move.source_shapes.values()))
+
+    def _without_rate(self, name: str, moved: Moved) -> Moved:
+        group = self.template.parameters[name].group
+        assert group
+        rate, tensor = group.values["lr"], widened(moved.tensor)
+        if not rate:
+            raise BridgeError("optax.rmsprop keeps the learning rate inside its momentum, and that rate is 0.")
+        status = "approximate" if self.state.scheduled else "scaled"
+        return moved._replace(tensor=Computed([tensor], tensor.dtype, lambda x: x / -rate), status=status)

@@ -1,0 +1,210 @@
+"""Fills an Optax template from torch's optimizer state."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from bridge.core import dtypes
+from bridge.core.elementwise import Computed, widened
+from bridge.core.errors import BridgeError, nearest
+from bridge.core.tensor import LazyTensor, Resident, filled
+from bridge.core.tree import Path
+from bridge.core.views import Padded
+from bridge.mapping.crossing import Crossing, Moved
+from bridge.mapping.draft import has_value, number
+from bridge.mapping.optimizers import factored, optax_form
+from bridge.mapping.optimizers.algorithms import SCALARS, Algorithm
+from bridge.mapping.optimizers.optax_form import ACCUMULATOR, OptaxSlot
+from bridge.mapping.optimizers.torch_form import TorchState
+from bridge.mapping.optimizers.torch_to_torch import mover_from
+
+COUNTERS = ("last_epoch", "global_step", "step")
+_SETTINGS = {"learning_rate": "lr", "decay": "alpha", "beta": "momentum"}
+
+
+class ToOptax:
+    def __init__(self, crossing: Crossing, state: TorchState) -> None:
+        assert crossing.target
+        self.crossing, self.state, self.draft, self.target = crossing, state, crossing.draft, crossing.target
+        self.template = optax_form.read(self.target)
+        self.fresh = state.fresh
+        shapes = {slot.name: getattr(self.target.leaves[slot.path], "shape", ()) for slot in self.template.slots}
+        self.mover = mover_from(
+            crossing, state, {name: s for name, s in shapes.items() if name not in self.target.model}
+        )
+        self._moved: dict[tuple[str, str], dict[str, Moved]] = {}
+        self._algorithms: dict[str, Algorithm] = {}
+
+    def plan(self) -> None:
+        problems, name_of = self.draft.problems, self.target.name
+        for name in self.state.parameters:
+            with problems.about("the optimizer"):
+                self._algorithms[name] = self.state.algorithm(name)
+        if len(self._algorithms) < len(self.state.parameters):
+            self.draft.used.update(filter(self.crossing.source.in_optimizer, self.crossing.source.leaves))
+            self.draft.failed.update(filter(self.target.in_optimizer, self.target.leaves), [self.template.step or ()])
+            return
+        scalars = self.template.scalars | ({("step",): self.template.step} if self.template.step else {})
+        for slot in self.template.slots:
+            if not self.crossing.statement(self.target, [name_of(slot.path), slot.name]):
+                with problems.about(name_of(slot.path)):
+                    self._slot(slot)
+                self.draft.failed.add(slot.path)
+        for bare, path in scalars.items():
+            if self.crossing.request.undoing and has_value(self.target.leaves[path]):
+                self.draft.keep(path)
+            elif not self.crossing.statement(self.target, [name_of(path)]):
+                with problems.about(name_of(path)):
+                    self._scalar(bare, path)
+                self.draft.failed.add(path)
+        placed = {owner for owners in self.mover.owners.values() for owner in owners}
+        for name, parameter in self.state.parameters.items():
+            for slot_name, path in parameter.slots.items():
+                if path not in self.draft.used:
+                    label = self.crossing.source.name(path)
+                    if (
+                        slot_name == "step"
+                        or path in self.draft.remembered
+                        or (slot_name in SCALARS and self.crossing.request.undoing)
+                    ):
+                        self.draft.drop(path, label, self.state.leaves[path], "stored", "the counts come from it")
+                    else:
+                        self.draft.used.add(path)
+                        if name in placed or not problems:  # a parameter with no rule has been reported
+                            problems.add(
+                                label, "like has no slot for it. Build the template with to_optax, or Skip it."
+                            )
+
+    def _slot(self, slot: OptaxSlot) -> None:
+        wanted = self.target.leaves[slot.path]
+        if slot.field == ACCUMULATOR:
+            return self._derive(slot.path, filled(wanted.shape, wanted.dtype), "torch's state is between accumulations")
+        if not (owners := self.mover.owners.get(slot.name)):
+            if self.draft.problems and self.target.model.get(slot.name) not in self.draft.values:
+                return None  # its parameter has been reported
+            near = nearest(slot.name, self.mover.owners)
+            raise BridgeError(
+                f"the torch optimizer has no parameter for it. Mask it in the template, or Keep it.{near}"
+            )
+        algorithm, slots = self._algorithms[owners[0]], self.state.parameters[owners[0]].slots
+        name = next((name for name, known in algorithm.slots.items() if known.field == slot.field), None)
+        if name is None:
+            raise BridgeError(f"{algorithm.name} has no such slot. Build the template with to_optax, or Keep it.")
+        if self.fresh:
+            start = self._setting(owners, "lr") if name == "step_size" else 0
+            return self._derive(slot.path, filled(wanted.shape, wanted.dtype, start), "the optimizer has taken no step")
+        if algorithm.name == "Adafactor" and slots and (name in factored.SLOTS) != ("variance" not in slots):
+            if wanted.shape != (1,):
+                raise BridgeError("torch factors every matrix. Build the template with min_dim_size_to_factor=0.")
+            return self._derive(slot.path, filled((1,), wanted.dtype), "a placeholder in Optax")
+        moved = (
+            self._factor(slot, owners[0]) if name in factored.SLOTS and slots else self._tensor(name, algorithm, slot)
+        )
+        if moved is None:
+            return None
+        if algorithm.name == "RMSprop" and self.template.has_rate_inside(slot):
+            rate, tensor = self._setting(owners, "lr"), widened(moved.tensor)
+            status = "approximate" if self.template.scheduled else "scaled"
+            note = "optax.rmsprop keeps the learning rate inside its momentum"
+            moved = moved._replace(
+                tensor=Computed([tensor], tensor.dtype, lambda x: x * -rate), status=status, note=note
+            )
+        if algorithm.approximate:
+            moved = moved._replace(status="approximate", note=algorithm.approximate)
+        held = [self.state.parameters[owner].slots for owner in moved.sources]
+        source = next(s for s in factored.SLOTS if moved.layout == s) if name in factored.SLOTS else name
+        return self.crossing.put(slot.path, moved, [slots[source] for slots in held])
+
+    def _tensor(self, name: str, algorithm: Algorithm, slot: OptaxSlot) -> Moved | None:
+        if (key := (algorithm.name, name)) not in self._moved:
+            tensors = {
+                owner: self.state.leaves[parameter.slots[name]]
+                for owner, parameter in self.state.parameters.items()
+                if name in parameter.slots and self._algorithms[owner] is algorithm
+            }
+            self._moved[key] = self.mover.moved(name, tensors, algorithm.slots[name].scaling)
+        held = [self.state.parameters[owner].slots.get(name) for owner in self.mover.owners[slot.name]]
+        if not any(held):
+            raise BridgeError(
+                f"{self.mover.owners[slot.name][0]} has no {name}. If it is frozen or unused, mask it in the template, "
+                "as to_optax does, or Keep it."
+            )
+        self.draft.used.update(filter(None, held))
+        return self._moved[key].get(slot.name)  # if it is not there, the reason is among the problems
+
+    def _factor(self, slot: OptaxSlot, owner: str) -> Moved:
+        slots, move = self.state.parameters[owner].slots, self.mover.move_of(owner)
+        self.draft.used.update(slots[name] for name in factored.SLOTS)
+        shape = move.target_shapes[slot.name] if move else ()
+        name = next(name for name in factored.SLOTS if factored.field_of(name, move, shape) == slot.field)
+        tensor = self.state.leaves[slots[name]]
+        return Moved(Padded(tensor, (tensor.box.size,)), [owner], tensor.dtype, name)
+
+    def _derive(self, path: Path, value: Any, note: str) -> None:
+        self.draft.put(path, value, None, "derived", note=note)
+
+    def _owners(self, slots: Iterable[OptaxSlot]) -> list[str]:
+        found = dict.fromkeys(owner for slot in slots for owner in self.mover.owners.get(slot.name, ()))
+        return list(found or self.state.parameters)
+
+    def _shared(self, values: dict[str, Any], what: str) -> Any:
+        distinct = {repr(value): (owner, value) for owner, value in values.items()}
+        if len(distinct) > 1:
+            (first, one), (second, other), *_ = distinct.values()
+            raise BridgeError(
+                f"{first} has the {what} {one}, and {second} has {other}, so they cannot share it. Give each its own "
+                "branch of optax.partition, as to_optax does."
+            )
+        return next(iter(values.values()), None)
+
+    def _setting(self, owners: Iterable[str], key: str) -> Any:
+        values = {owner: (self.state.settings(owner) or {}).get(key) for owner in owners}
+        if key == "weight_decay" and any(values.values()):  # the template's mask leaves out the others
+            values = {owner: value for owner, value in values.items() if value}
+        return self._shared(values, key)
+
+    def steps(self) -> int:
+        """How many steps the optimizer has taken."""
+        steps = [step for name in self.state.parameters if (step := self.state.scalar(name)) is not None]
+        source = self.crossing.source
+        for counter in () if steps else COUNTERS:  # SGD counts nothing
+            outside = [path for path in source.leaves if path[-1:] == (counter,) and not source.in_optimizer(path)]
+            if steps := [step for path in outside if (step := number(source.leaves[path])) is not None]:
+                break
+        if not steps and not self.fresh:
+            raise BridgeError('this optimizer keeps no step. Put a "step" beside it in the source, or Keep this count.')
+        self.draft.count = int(max(steps, default=0))
+        return self.draft.count
+
+    def _scalar(self, bare: Path, path: Path) -> None:
+        field, node = bare[-1], bare[:-1]
+        beside = [slot for slot in self.template.slots if slot.node == node and slot.field != ACCUMULATOR]
+        owners, wanted = self._owners(self.template.scope(node)), self.target.leaves[path]
+        if field in ("count", "mu_product") and beside and owners:
+            algorithm, slot = self._algorithms[owners[0]], "step" if field == "count" else field
+            values = {owner: value for owner in owners if (value := self.state.scalar(owner, slot)) is not None}
+            value = self._shared(values, slot) if values else int(field == "mu_product") if self.fresh else None
+            if field == "count":
+                value = algorithm.count or (self.steps() if value is None else int(value))
+            elif value is None:
+                raise BridgeError(f"{algorithm.name} has no such slot. Build the template with to_optax.")
+            self.draft.remembered.update(self.state.parameters[owner].slots.get(slot, ()) for owner in owners)
+            return self._derive(path, value, f"from torch's {slot}")
+        if field in ("count", "step", "gradient_step"):
+            return self._derive(path, self.steps(), "from torch's step")
+        if field == "mini_step":
+            return self._derive(path, 0, "torch's state is between accumulations")
+        if field == "ns_coeffs" and (coefficients := self._setting(owners, "ns_coefficients")):
+            return self._derive(path, Resident(np.asarray(coefficients, wanted.dtype)), "from param_groups")
+        if node[-1:] == ("hyperparams",):
+            if field in ("b1", "b2"):
+                value = (self._setting(owners, "betas") or (None, None))[field == "b2"]
+            else:
+                value = self._setting(owners, _SETTINGS.get(field, field))
+            if value is None and has_value(wanted):
+                return self.draft.keep(path, "torch has no such setting")
+            if (value := 0.0 if field in ("eps_root", "initial_scale") else value) is not None:
+                is_float = isinstance(wanted, LazyTensor) and dtypes.is_float(wanted.dtype)
+                return self._derive(path, float(value) if is_float else value, "from param_groups")
+        raise BridgeError("torch's optimizer has nothing for it. Build the template with to_optax, or Keep it.")

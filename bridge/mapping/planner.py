@@ -1,0 +1,119 @@
+"""The one planner: from a tree of lazy tensors to another, complete before any data moves."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bridge.core import dtypes
+from bridge.core.tensor import Abstract, LazyTensor
+from bridge.core.tree import DROP, Path, is_empty, nest, walk
+from bridge.core.values import Refused
+from bridge.mapping.attempts import attempts
+from bridge.mapping.crossing import Crossing
+from bridge.mapping.draft import entry
+from bridge.mapping.origin import Origin
+from bridge.mapping.request import NO_LIKE, Request
+from bridge.mapping.rules import as_data, from_data
+from bridge.reports.results import Entry
+
+
+@dataclass(frozen=True)
+class Planned:
+    tree: Any
+    entries: list[Entry]
+    notes: list[str]
+    targets: Mapping[Path, Any] = field(default_factory=dict)  # what `like` has at each path of the tree
+    origin: Origin | None = None
+    count: int | None = None  # the optimizer's steps
+
+
+def undo(tree: Any, origin: Origin, lr: Any = None) -> Planned:
+    """The source that `tree` was converted from."""
+    forward = origin.direction == "to_torch"
+    return make_plan(
+        tree, Request(forward, like=origin.tree, rules=from_data(origin.rules), lr=lr, sizes=origin.sizes, undoing=True)
+    )
+
+
+def make_plan(tree: Any, request: Request) -> Planned:
+    """Raises with every problem at once."""
+    tree, left_out, notes = request.selection.apply(tree)
+    tried = []
+    for crossing in attempts(tree, request):
+        request.selection.check(tree, crossing.draft.problems, ignore=crossing.skipped)
+        tried.append(crossing)
+        if not crossing.draft.problems:
+            break
+    else:  # the reading that got furthest is the one that the user meant
+        crossing = max(tried, key=lambda attempt: (attempt.draft.placed, -len(attempt.draft.problems)))
+    draft = crossing.draft
+    if not draft.problems:
+        _check_dtype(crossing)
+        draft.probe()
+    draft.problems.raise_any()
+
+    unselected = [
+        entry(name, None, "skipped", leaf, note="not selected") for name, leaf in left_out.items() if not is_empty(leaf)
+    ]
+    if homeless := [name for name in draft.homeless if "param_groups" not in name]:
+        more = f" and {len(homeless) - 4} more" * (len(homeless) > 4)
+        notes.append(f"The destination has no place for {', '.join(homeless[:4])}{more}.")
+    if request.lr is not None and not any(row.note == "from lr" for row in draft.entries):
+        notes.append("lr was not used: it applies only where Optax's state goes to torch.")
+    mapped = (request.rules or request.like is not NO_LIKE) and not request.undoing
+    origin = _origin(crossing) if mapped else None
+    return Planned(
+        _result(crossing), draft.entries + unselected, notes + list(draft.notes), draft.like or {}, origin, draft.count
+    )
+
+
+def _check_dtype(crossing: Crossing) -> None:
+    draft, dtype = crossing.draft, crossing.request.dtype
+    if dtype is not None and not any(row.dtype == dtypes.NAMES[dtype] for row in draft.entries if row.destination):
+        if draft.like is None:
+            fault = "it casts the model's floating-point tensors, and the selection has none."
+        else:
+            fault = f"like decides the dtypes, and has no {dtypes.NAMES[dtype]} tensor. Change like, or drop dtype."
+        draft.problems.add("dtype", fault)
+
+
+def _result(crossing: Crossing) -> Any:
+    values = crossing.draft.values
+    if crossing.target is None and not crossing.by_name:
+        return nest(values)
+    mould = crossing.target or crossing.source
+
+    def fill(path: Path, leaf: Any) -> Any:
+        value = values.get(path, DROP)
+        return copy.copy(value) if is_empty(value) else value
+
+    tree = walk(fill, mould.tree)
+    for path, value in values.items():
+        if path not in mould.leaves:  # state that a fresh optimizer did not have yet
+            node = tree
+            for key in path[:-1]:
+                node = node.setdefault(key, {}) if isinstance(node, dict) else node[key]
+            node[path[-1]] = value
+    return tree
+
+
+def _origin(crossing: Crossing) -> Origin:
+    request, draft = crossing.request, crossing.draft
+    outlines: dict[LazyTensor, LazyTensor] = {}
+
+    def outline(path: Path, leaf: Any) -> Any:
+        if isinstance(leaf, Refused) or (path in crossing.skipped and not isinstance(leaf, LazyTensor)):
+            return DROP
+        if not isinstance(leaf, LazyTensor) or path in draft.remembered:
+            return leaf
+        return outlines.setdefault(
+            leaf, Abstract(leaf.shape, crossing.cast_to.get(leaf, leaf.dtype)).in_role(leaf.role)
+        )
+
+    asked = str(as_data(request.rules))
+    sizes = {name: size for name, size in crossing.named.items() if repr(name) in asked}
+    direction = ("to_jax" if request.forward else "to_torch") if request.crosses else None
+    return Origin(
+        direction, as_data(request.rules), sizes, request.like is not NO_LIKE, walk(outline, crossing.source.tree)
+    )

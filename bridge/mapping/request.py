@@ -1,0 +1,27 @@
+"""All that the planner is told, apart from the source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bridge.mapping.rules import Rules
+from bridge.mapping.selection import Selection
+
+NO_LIKE: Any = object()
+
+
+@dataclass(frozen=True)
+class Request:
+    forward: bool = True  # torch to JAX
+    crosses: bool = True  # False where no rules are given, and `like` is on the source's own side
+    like: Any = NO_LIKE
+    rules: Rules = field(default_factory=Rules)
+    selection: Selection = field(default_factory=Selection)
+    dtype: np.dtype | None = None
+    lr: Any = None
+    sizes: Mapping[str, int] = field(default_factory=dict)  # what rules may ask for by name
+    partial: bool = False  # what `like` has no place for is reported, and not refused, as in dcp.load
+    lenient: bool = False  # what has no source keeps its value in `like`, as under allow_partial_load
+    undoing: bool = False  # `like` is the origin in bridge.json

@@ -1,0 +1,88 @@
+"""Which entries of a source take part."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.core.errors import BridgeError, Problems, nearest
+from bridge.core.tree import DROP, Path, children, dotted, flatten, matches, walk
+from bridge.core.values import Refused
+
+
+def globs(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+@dataclass(frozen=True)
+class Selection:
+    subtree: str | None = None
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+
+    @property
+    def _prefix(self) -> str:
+        return (self.subtree or "").strip("./")
+
+    def _names(self, name: str) -> list[str]:
+        """A glob may be written on the whole name, or on what `subtree` leaves of it."""
+        prefix = self._prefix.replace("/", ".")
+        return [name, *([name[len(prefix) + 1 :]] if prefix and name.startswith(f"{prefix}.") else [])]
+
+    def wants(self, name: str) -> bool:
+        names = self._names(name)
+        included = not self.include or any(matches(name, self.include) for name in names)
+        return included and not any(matches(name, self.exclude) for name in names)
+
+    def apply(self, tree: Any) -> tuple[Any, dict[str, Any], list[str]]:
+        """The selected tree, the entries that were left out, and remarks."""
+        everything = {dotted(path): leaf for path, leaf in flatten(tree).items()}
+        prefix: Path = ()
+        if self._prefix:
+            tree, prefix = _descend(tree, self._prefix, list(everything))
+        kept: set[str] = set()
+
+        def choose(path: Path, leaf: Any) -> Any:
+            if not self.wants(name := dotted((*prefix, *path))):
+                return DROP
+            kept.add(name)
+            return leaf
+
+        tree = walk(choose, tree)
+        names = [alias for name in everything for alias in self._names(name)]
+        idle = [glob for glob in (*self.include, *self.exclude) if not any(matches(name, [glob]) for name in names)]
+        for glob in idle:
+            if glob in self.include:
+                raise BridgeError(f"--include {glob!r} matches nothing.{nearest(glob, everything)}")
+        if everything and not kept:
+            raise BridgeError("The selection leaves nothing. Loosen --subtree, --include or --exclude.")
+        left = {name: leaf for name, leaf in everything.items() if name not in kept}
+        return tree, left, [f"--exclude {glob!r} matches nothing." for glob in idle]
+
+    def check(self, tree: Any, problems: Problems, ignore: Iterable[Path] = ()) -> None:
+        """Name each selected entry that cannot be converted, with the option that gets past it."""
+        ignored = set(ignore)
+        for path, leaf in flatten(tree).items():
+            if isinstance(leaf, Refused) and path not in ignored:
+                name = dotted((*filter(None, [self._prefix.replace("/", ".")]), *path))
+                remedy = f"Leave it out with --exclude '{name}'." if name else "Save a state dict instead."
+                problems.add(name or "the checkpoint", f"it {leaf.reason}. {remedy}")
+
+
+def _descend(tree: Any, subtree: str, names: list[str]) -> tuple[Any, Path]:
+    """The branch that a dotted or slashed prefix names. Flat keys such as "model.norm.weight" lose it as text."""
+    rest, path = subtree, []
+    while rest:
+        pairs = {str(key): child for key, child in children(tree) or ()}
+        if step := next((key for key in pairs if rest == key or rest.startswith((f"{key}.", f"{key}/"))), None):
+            flat = {key[len(rest) + 1 :]: child for key, child in pairs.items() if key.startswith(f"{rest}.")}
+            if flat:
+                raise BridgeError(f"--subtree {subtree!r} names both a branch and a prefix of keys. Use --include.")
+            tree, rest = pairs[step], rest[len(step) + 1 :]
+            path.append(step)
+            continue
+        rest = rest.replace("/", ".")
+        if flat := {key[len(rest) + 1 :]: child for key, child in pairs.items() if key.startswith(f"{rest}.")}:
+            return flat, (*path, rest)
+        tops = ", ".join(list(dict.fromkeys(name.partition(".")[0] for name in names))[:12])
+        raise BridgeError(f"--subtree {subtree!r} names no branch. The source has: {tops}.")
+    return tree, tuple(path)

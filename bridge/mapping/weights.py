@@ -1,0 +1,151 @@
+"""Plans the model's own tensors: skips, ties, rules, and their places in the destination."""
+
+from collections.abc import Mapping
+
+from bridge.core.box import Shape
+from bridge.core.elementwise import Agreeing
+from bridge.core.errors import nearest
+from bridge.core.tensor import LazyTensor
+from bridge.core.tree import Path
+from bridge.mapping.crossing import Crossing, Moved
+from bridge.mapping.optimizers import masters
+from bridge.mapping.optimizers.algorithms import MASTER
+from bridge.mapping.optimizers.torch_form import TorchState
+from bridge.mapping.rules import Rule, Tie, of_kind
+from bridge.mapping.sections import Side, segments
+
+
+def bind_model(crossing: Crossing, optimizer: TorchState) -> dict[str, LazyTensor]:
+    """The model's tensors that rules are to move, with `crossing.moves` set to do that."""
+    source, draft = crossing.source, crossing.draft
+    tensors = {
+        name: source.leaves[path]
+        for name, path in source.model.items()
+        if not crossing.leave(path, name) and isinstance(source.leaves[path], LazyTensor)
+    }
+    wanted = template_shapes(crossing.target)
+    if crossing.forward:
+        _drop_ties(crossing, tensors, optimizer, wanted)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    crossing.moves = crossing.matcher.bind(shapes, wanted, crossing.named, draft.problems)
+    draft.used.update(source.model.values())  # each is now either moved or a problem
+    return tensors
+
+
+def plan_model(crossing: Crossing, optimizer: TorchState) -> None:
+    """`optimizer` is the torch side's, for its master weights and for what it tells about ties."""
+    source, target, draft = crossing.source, crossing.target, crossing.draft
+    tensors, wanted = bind_model(crossing, optimizer), template_shapes(target)
+    if crossing.forward and target and target.optax is not None:
+        _prefer_masters(crossing, tensors, optimizer, target)
+
+    made = dict(crossing.moved(crossing.moves, tensors))
+    if not crossing.forward:
+        _make_ties(crossing, made)
+    places = Places(crossing)
+    for name, moved in made.items():
+        sources = [source.model[origin] for origin in moved.sources]
+        if (path := places.find(name)) is None:
+            others = [other for other in wanted if other not in made]
+            fault = f"like has no {name}. Correct its rule, or Skip it.{nearest(name, others)}"
+            draft.problems.add(source.name(sources[0]), fault)
+            continue
+        master = optimizer.parameters[name].slots.get(MASTER) if name in optimizer.parameters else None
+        if master and target and source.optax is not None and moved.tensor.shape == wanted[name]:
+            with draft.problems.about(name):
+                weight, remainder = masters.parted(moved.tensor, target.leaves[path], target.leaves[master])
+                crossing.put(master, moved._replace(tensor=remainder, dtype=remainder.dtype), sources)
+                moved = moved._replace(tensor=weight, dtype=weight.dtype)
+        crossing.put(path, moved, sources, in_model=True)
+
+
+def template_shapes(target: Side | None) -> dict[str, Shape]:
+    leaves = {name: target.leaves[path] for name, path in target.model.items()} if target else {}
+    return {name: leaf.shape for name, leaf in leaves.items() if isinstance(leaf, LazyTensor)}
+
+
+class Places:
+    """Where the model's names go: to their paths in `like`, or else under the section that the source has."""
+
+    def __init__(self, crossing: Crossing) -> None:
+        self._crossing = crossing
+        model = crossing.target.model if crossing.target else {}
+        self._paths = {name.replace("/", "."): path for name, path in model.items()} | model
+        stated, source = crossing.sections.model, crossing.source
+        if stated:
+            self.root = segments(stated[crossing.forward])
+        else:
+            self.root = () if source.root[-1:] == ("params",) else source.root
+        self._collections = {rule.collection for rule in of_kind(crossing.rules, Rule)} - {None}
+
+    def find(self, name: str) -> Path | None:
+        if self._crossing.target:
+            return self._paths.get(name) or self._paths.get(name.replace("/", "."))
+        if not self._crossing.forward:
+            return (*self.root, name)
+        path = tuple(name.split("/"))
+        if not self._collections:
+            return (*self.root, *path)
+        root = self.root[:-1] if self.root[-1:] == ("params",) else self.root
+        return (*root, *["params"] * (path[0] not in self._collections - {"params"}), *path)
+
+
+def _drop_ties(
+    crossing: Crossing, tensors: dict[str, LazyTensor], optimizer: TorchState, like: Mapping[str, Shape]
+) -> None:
+    for tie in of_kind(crossing.rules, Tie):
+        alias, original = tensors.get(tie.torch), tensors.get(tie.to)
+        if tie.optional and alias:
+            if crossing.target:
+                holds = not any(name in like for name in crossing.matcher.targets_of(tie.torch))
+            else:
+                holds = alias is original or len({tie.torch, tie.to} & optimizer.parameters.keys()) == 1
+            if not holds:
+                continue
+        crossing.aliases[tie.torch] = tie.to
+        if alias is None:
+            continue
+        del tensors[tie.torch]
+        fault = f"{tie.torch} is not equal to {tie.to}, so they are not tied. Give it a Rule in place of the Tie."
+        if original is None:
+            crossing.draft.problems.add(
+                tie.torch, f"it is tied to {tie.to}, which is missing.{nearest(tie.to, tensors)}"
+            )
+        elif repr(alias) != repr(original):
+            crossing.draft.problems.add(tie.torch, fault)
+        elif alias is not original:
+            tensors[tie.to] = Agreeing([original, alias], fault)
+        path = crossing.source.model[tie.torch]
+        crossing.draft.drop(path, crossing.source.name(path), alias, "tied", f"equal to {tie.to}")
+
+
+def _make_ties(crossing: Crossing, made: dict[str, Moved]) -> None:
+    for tie in of_kind(crossing.rules, Tie):
+        if tie.to in made and not (tie.optional and tie.torch in made):
+            crossing.aliases[tie.torch] = tie.to
+            if crossing.target is None or tie.torch in crossing.target.model:
+                made[tie.torch] = made[tie.to]._replace(status="tied", note=f"the same as {tie.to}")
+
+
+def _prefer_masters(crossing: Crossing, tensors: dict[str, LazyTensor], optimizer: TorchState, target: Side) -> None:
+    """Optax has one copy of each parameter. If it is wide enough, it gets the master's value."""
+    for move in crossing.moves:
+        places = [target.leaves[target.model[name]] for name in move.targets.values() if name in target.model]
+        for name in move.sources.values():
+            path = optimizer.parameters[name].slots.get(MASTER) if name in optimizer.parameters else None
+            if path is None or crossing.leave(path):
+                continue
+            label, master = crossing.source.name(path), crossing.source.leaves[path]
+            if tensors[name].dtype.itemsize >= 4:
+                crossing.draft.drop(
+                    path, label, master, note="TransformerEngine never updates a float32 parameter's master"
+                )
+            elif all(place.dtype.itemsize >= 4 for place in places):
+                with crossing.draft.problems.about(name):
+                    tensors[name] = masters.joined(tensors[name], master)
+                crossing.draft.drop(path, label, master, "derived", "gives the parameter its float32 value")
+            else:
+                crossing.draft.used.add(path)
+                crossing.draft.problems.add(
+                    label, "like's parameter is too narrow for it. Make that float32, or Skip this."
+                )

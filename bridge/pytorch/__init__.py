@@ -1,0 +1,1 @@
+"""Live torch state: placements, collectives, and the state of models and optimizers."""

@@ -1,0 +1,181 @@
+"""The one collective: each rank gets the boxes that it wants of sharded tensors, and nothing else is sent.
+
+Large pieces go straight into their place. Small ones are packed, one bucket for each pair of ranks. All travel as
+bytes, so the back end need not know the dtype.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from bridge.core.box import Box, Shape, tile_shape
+from bridge.core.spread import Holders
+from bridge.core.team import Team
+from bridge.pytorch.shards import Shards
+from bridge.pytorch.teams import GroupTeam, lost, own_rank
+from bridge.pytorch.tensors import as_bits, as_bytes
+
+ROUND_BYTES = 256 << 20  # of whole tensors in flight; two rounds' buffers exist at a time
+_PACKED_BYTES = 256 << 10
+
+Wanted = tuple[tuple[int, Box], ...]  # a rank, and a box that it wants
+
+
+class Order(NamedTuple):
+    shards: Shards
+    wanted: Wanted
+    device: torch.device  # of this rank's results
+
+
+class _Route(NamedTuple):
+    peer: int
+    held: Box
+    inside_held: tuple
+    wanted: Box
+    inside_wanted: tuple
+
+
+@lru_cache(maxsize=4096)
+def _routes(holders: Holders, wanted: Wanted, window: Box, rank: int) -> tuple[list[_Route], ...]:
+    """What `rank` copies, sends and receives. A receiver is served by the replica that it belongs to."""
+    replica = {member: position for _, ranks in holders for position, member in enumerate(ranks)}
+    copies, sends, receives = [], [], []
+    for receiver, box in wanted:
+        for held, ranks in holders:
+            sender = receiver if receiver in ranks else ranks[replica.get(receiver, 0) % len(ranks)]
+            if rank in (sender, receiver) and (piece := held.overlap(box).overlap(window)).size:
+                peer = sender if rank == receiver else receiver
+                route = _Route(peer, held, piece.within(held).slices, box, piece.within(box).slices)
+                (copies if sender == receiver else sends if rank == sender else receives).append(route)
+    return copies, sends, receives
+
+
+@lru_cache(maxsize=4096)
+def _windows(shape: Shape, elements: int) -> list[tuple[Box, int]]:
+    return [(box, box.size) for box in Box.whole(shape).tiles(tile_shape(shape, range(len(shape)), elements))]
+
+
+def _rounds(orders: Sequence[Order]) -> Iterator[list[tuple[int, Box]]]:
+    """Cut by the tensors' whole sizes, which every rank knows."""
+    batch: list[tuple[int, Box]] = []
+    filled = 0
+    for number, (shards, _, _) in enumerate(orders):
+        itemsize = shards.dtype.itemsize
+        for window, size in _windows(shards.shape, ROUND_BYTES // itemsize):
+            if batch and filled + size * itemsize > ROUND_BYTES:
+                yield batch
+                batch, filled = [], 0
+            batch.append((number, window))
+            filled += size * itemsize
+    if batch:
+        yield batch
+
+
+def _wire(team: Team) -> torch.device:
+    """Where the back end can send from. Gloo sends only from the host, and NCCL only from the device."""
+    if isinstance(team, GroupTeam) and "nccl" in str(dist.get_backend(team.group)):
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+class _Round:
+    """The buffers and operations of one round. Making it may fail; running it allocates nothing on the device."""
+
+    def __init__(self, wire: torch.device) -> None:
+        self.wire = wire
+        self.operations: list[tuple[Any, torch.Tensor, int]] = []
+        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # from this rank's own shards
+        self.arrivals: list[tuple[torch.Tensor, torch.Tensor]] = []  # from buffers, once they are received
+        self._outgoing: dict[tuple[int, int], list[torch.Tensor]] = {}
+        self._incoming: dict[tuple[int, int], list[torch.Tensor]] = {}
+
+    def send(self, peer: int, piece: torch.Tensor) -> None:
+        if piece.nbytes < _PACKED_BYTES:
+            self._outgoing.setdefault((peer, piece.itemsize), []).append(piece.reshape(-1).to(self.wire))
+        else:
+            self.operations.append((dist.isend, as_bytes(piece).to(self.wire), peer))
+
+    def receive(self, peer: int, place: torch.Tensor) -> None:
+        if place.nbytes < _PACKED_BYTES:
+            self._incoming.setdefault((peer, place.itemsize), []).append(place)
+            return
+        if place.device != self.wire or not place.is_contiguous():
+            self.arrivals.append((place, place := torch.empty(place.shape, dtype=place.dtype, device=self.wire)))
+        self.operations.append((dist.irecv, as_bytes(place), peer))
+
+    def pack(self) -> None:
+        for (peer, _), pieces in sorted(self._outgoing.items(), key=lambda item: item[0]):
+            self.operations.append((dist.isend, as_bytes(torch.cat(pieces)), peer))
+        for (peer, _), places in sorted(self._incoming.items(), key=lambda item: item[0]):
+            sizes = [place.numel() for place in places]
+            bucket = torch.empty(sum(sizes), dtype=places[0].dtype, device=self.wire)
+            self.operations.append((dist.irecv, as_bytes(bucket), peer))
+            self.arrivals += [
+                (place, part.view(place.shape)) for place, part in zip(places, bucket.split(sizes), strict=True)
+            ]
+
+    def run(self, group: Any, side: Any) -> None:
+        """With a `side` stream, the copies to the host go on while the next round is sent."""
+        try:
+            batch = [dist.P2POp(operation, tensor, peer, group) for operation, tensor, peer in self.operations]
+            works = dist.batch_isend_irecv(batch) if batch else []
+            _copy(self.copies, side)
+            for work in works:
+                work.wait()
+        except RuntimeError as error:
+            raise lost(error) from error
+        _copy(self.arrivals, side)
+
+
+def _copy(pairs: list[tuple[torch.Tensor, torch.Tensor]], side: Any) -> None:
+    if side:
+        side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side) if side else nullcontext():
+        for place, piece in pairs:
+            place.copy_(piece, non_blocking=bool(side))
+
+
+def exchange(orders: Sequence[Order], team: Team) -> list[dict[Box, torch.Tensor]]:
+    """For each order, new tensors with the boxes that this rank wants. Every rank of the team must call it."""
+    rank, wire = own_rank(), _wire(team)
+    offloads = any(order.shards.device.type == "cuda" and order.device.type == "cpu" for order in orders)
+    side = torch.cuda.Stream() if offloads else None
+    results: list[dict[Box, torch.Tensor]] = []
+
+    def allocate() -> None:
+        for shards, wanted, device in orders:
+            pinned = device.type == "cpu" and shards.device.type == "cuda"
+            options = {"dtype": shards.dtype, "device": device, "pin_memory": pinned}
+            results.append({box: torch.empty(box.shape, **options) for member, box in wanted if member == rank})
+
+    def prepare(batch: list[tuple[int, Box]]) -> _Round:
+        this = _Round(wire)
+        for number, window in batch:
+            (shards, wanted, _), result = orders[number], results[number]
+            copies, sends, receives = _routes(shards.holders, wanted, window, rank)
+            for route in copies:
+                piece = as_bits(shards.local[route.held])[route.inside_held]
+                this.copies.append((as_bits(result[route.wanted])[route.inside_wanted], piece))
+            for route in sends:
+                this.send(route.peer, as_bits(shards.local[route.held])[route.inside_held])
+            for route in receives:
+                this.receive(route.peer, as_bits(result[route.wanted])[route.inside_wanted])
+        this.pack()
+        return this
+
+    team.local(allocate)
+    in_flight: list[tuple[_Round, Any]] = []
+    for batch in _rounds(orders):
+        this = team.local(lambda batch=batch: prepare(batch))  # type: ignore[misc]
+        this.run(getattr(team, "group", None), side)
+        if side:  # a round's buffers are held until its copies are done
+            in_flight.append((this, side.record_event()))
+            if len(in_flight) > 1:
+                in_flight.pop(0)[1].synchronize()
+    if side:
+        side.synchronize()
+    return results

@@ -1,0 +1,146 @@
+"""DTensors and ShardedTensors in one form, after a check that the ranks agree on them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate
+
+from bridge.core.box import Box, Shape, tiling_fault
+from bridge.core.errors import BridgeError, InvalidValue
+from bridge.core.placements import Cut, is_nested
+from bridge.core.spread import Holders
+from bridge.core.team import Team
+from bridge.pytorch import internals
+from bridge.pytorch.internals import ShardedTensor
+from bridge.pytorch.layouts import Grid, Layout, cuts_of, grid_of
+from bridge.pytorch.teams import GroupTeam, own_rank, team_of
+from bridge.pytorch.tensors import resolved
+
+SHARDED = (DTensor, ShardedTensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Shards:
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    holders: Holders
+    local: Mapping[Box, torch.Tensor]  # the shards that this rank has
+    layout: Layout | None = None
+    copy: int = 0  # a sliced mesh lists other ranks on each replica; this tells those copies apart
+
+
+def layout_of(tensor: DTensor) -> Layout:
+    return Layout(tuple(tensor.shape), grid_of(tensor.device_mesh), cuts_of(tensor.placements, tensor.ndim))
+
+
+def team_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> Team:
+    """The ranks that hold these leaves (or DeviceMeshes) together, unless a `group` is given.
+
+    `reach` is "shards" for just one copy's ranks, "mesh" for the replicas too, or "root" for the mesh that the
+    tensors' meshes were sliced from. The default group is used only where it is exactly those ranks.
+    """
+    if group is not None:
+        return GroupTeam(group)
+    rank, meshes, groups, spans = own_rank(), {}, [], set()
+    for leaf in leaves:
+        if isinstance(leaf, ShardedTensor):
+            groups.append(internals.group_of(leaf))
+        elif isinstance(mesh := leaf.device_mesh if isinstance(leaf, DTensor) else leaf, dist.DeviceMesh):
+            meshes[id(mesh)] = mesh
+            whole = reach != "shards" or mesh is leaf or any(placement.is_partial() for placement in leaf.placements)
+            spans.add(grid_of(mesh).ranks if whole else layout_of(leaf).shard_group(rank))
+    spans |= {tuple(dist.get_process_group_ranks(group)) for group in set(groups)}
+    ranks = {member for span in spans for member in span}
+    if reach == "root" or len(ranks) > max(map(len, spans), default=0):  # slices that cross differ from rank to rank
+        ranks |= {member for mesh in meshes.values() for member in grid_of(internals.root_mesh(mesh)).ranks}
+    groups += [
+        group for mesh in meshes.values() if mesh.get_coordinate() is not None for group in mesh.get_all_groups()
+    ]
+    return team_of(ranks, dict.fromkeys(groups))
+
+
+def examine(
+    tensors: Mapping[str, Any], team: Team, others: Callable[[], Mapping[str, str]] = dict
+) -> dict[str, Shards]:
+    """Take sharded tensors apart. Collective: all ranks raise if one does, or if they disagree on these or `others`."""
+    rank = own_rank()
+    view: dict[str, str] = {}
+    layouts: dict[str, Layout] = {}
+
+    def report() -> dict[str, Any]:
+        """What only this rank knows, where the placements do not say it."""
+        view.update(others())
+        facts = {}
+        for name, tensor in tensors.items():
+            if isinstance(tensor, ShardedTensor):
+                view[name] = f"ShardedTensor {tensor.dtype} {tuple(tensor.size())}"
+                facts[name] = list(_local_shards(tensor))
+                continue
+            layout = layouts[name] = layout_of(tensor)
+            partial = [placement for placement in tensor.placements if placement.is_partial()]
+            view[name] = f"DTensor {tensor.dtype} {layout.shape} {layout}{f' {partial}' if partial else ''}"
+            try:
+                layout.grid.check()
+                if (at := layout.grid.coordinates().get(rank)) is not None:
+                    found = tuple(internals.local_tensor(tensor).shape)
+                    if layout.is_ambiguous():
+                        facts[name] = at, found
+                    else:
+                        is_nested(layout.shape, layout.grid.shape, layout.cuts, {at: found})
+            except InvalidValue as error:
+                raise InvalidValue(f"{name}: {error}. Pass shape and stride to DTensor.from_local.") from None
+        return facts
+
+    reports = dict(zip(team.members, team.each(report), strict=True))
+    team.agree(view)
+    found: dict[int, Shards] = {}
+    for name in sorted(tensors):  # reducing a Partial is a collective, so the order must be the same everywhere
+        if id(tensor := tensors[name]) not in found:
+            facts = {member: report[name] for member, report in reports.items() if name in report}
+            if isinstance(tensor, ShardedTensor):
+                found[id(tensor)] = _of_sharded(name, tensor, facts)
+            else:
+                found[id(tensor)] = _of_dtensor(name, tensor, layouts[name], list(facts.values()))
+    return {name: found[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _of_dtensor(name: str, tensor: DTensor, layout: Layout, shapes: list[tuple[Shape, Shape]]) -> Shards:
+    if shapes:
+        try:
+            layout = layout._replace(nested=is_nested(layout.shape, layout.grid.shape, layout.cuts, dict(shapes)))
+        except InvalidValue as error:
+            raise InvalidValue(f"{name}: {error}.") from None
+    if any(placement.is_partial() for placement in tensor.placements):
+        tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+    local, shard = resolved(internals.local_tensor(tensor)), layout.holding(own_rank())
+    boxes = shard.boxes if shard else ()
+    pieces = {box: local if len(boxes) == 1 else local[inside.slices] for inside, box in boxes}
+    return Shards(layout.shape, local.dtype, local.device, layout.holders(), pieces, layout, layout.grid.ranks[0])
+
+
+def _local_shards(tensor: ShardedTensor) -> dict[Box, torch.Tensor]:
+    shards = {
+        Box.at(s.metadata.shard_offsets, s.metadata.shard_sizes): resolved(s.tensor) for s in tensor.local_shards()
+    }
+    return {box: shard for box, shard in shards.items() if box.size}
+
+
+def _of_sharded(name: str, tensor: ShardedTensor, boxes: Mapping[int, list[Box]]) -> Shards:
+    """The ranks' own reports say who holds what, since the metadata counts ranks in varying ways."""
+    shape, held = tuple(tensor.size()), {}  # type: ignore[var-annotated]
+    for member, found in boxes.items():
+        for box in found:
+            held.setdefault(box, []).append(member)
+    starts, stops = (np.array([box[end] for box in held], np.int64).reshape(-1, len(shape)) for end in (0, 1))
+    if fault := tiling_fault(shape, starts, stops):
+        raise BridgeError(f"{name}: the shards on these ranks {fault}. Pass a group that has all of its ranks.")
+    holders = tuple((box, tuple(ranks)) for box, ranks in held.items())
+    grid = Grid(tuple(boxes), (len(boxes),), ("shard",))
+    alike = [layout for axis in range(len(shape)) if (layout := Layout(shape, grid, (Cut(axis),))).holders() == holders]
+    device = tensor.local_shards()[0].tensor.device if tensor.local_shards() else torch.device("cpu")
+    return Shards(shape, tensor.dtype, device, holders, _local_shards(tensor), next(iter(alike), None))

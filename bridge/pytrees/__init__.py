@@ -1,0 +1,1 @@
+"""Live JAX arrays: their shardings, and the Flax and Optax structures around them."""

@@ -1,0 +1,58 @@
+"""Any pytree as the plain containers that Orbax would store it in, and back."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from bridge.core.tree import Index, Path, children, is_instance, walk
+
+
+def _is_graph(node: Any) -> bool:
+    """An NNX module or optimizer. Its state is what counts, since that holds a shared variable once."""
+    return is_instance(node, "flax.nnx", "Pytree")
+
+
+def _key(key: Any) -> Any:
+    if isinstance(key, jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey):
+        return Index(getattr(key, "idx", getattr(key, "key", 0)))
+    return key.name if isinstance(key, jax.tree_util.GetAttrKey) else key.key
+
+
+def path_of(keys: tuple) -> Path:
+    return tuple(map(_key, keys))
+
+
+def plain(tree: Any) -> Any:
+    """Dicts, lists and tuples only. Other nodes, such as a TrainState or a Variable, become dicts of their children."""
+
+    def opened(_: Path, node: Any) -> Any:
+        if _is_graph(node):
+            return plain(sys.modules["flax.nnx"].state(node))
+        if children(node) is not None or node is None or jax.tree_util.all_leaves([node]):
+            return {} if isinstance(node, Mapping) else node
+        pairs, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
+        keys = [_key(key) for (key,), _ in pairs]
+        values = [plain(child) for _, child in pairs]
+        return (
+            values
+            if all(isinstance(key, Index) for key in keys) and keys
+            else dict(zip(keys, values, strict=True)) or None
+        )
+
+    return walk(opened, tree)
+
+
+def refill(like: Any, values: Mapping[Path, Any], at: Path = ()) -> Any:
+    """A new `like`, with `values` at their paths in `plain(like)`. Other leaves are its own."""
+
+    def fill(keys: tuple, leaf: Any) -> Any:
+        path = (*at, *path_of(keys))
+        if _is_graph(leaf):
+            nnx = sys.modules["flax.nnx"]
+            graph, state = nnx.split(leaf)
+            return nnx.merge(graph, refill(state, values, path))
+        return values.get(path, leaf)
+
+    return jax.tree_util.tree_map_with_path(fill, like, is_leaf=_is_graph)
