@@ -73,11 +73,10 @@ def tile_shape(shape: Shape, order: Sequence[int], elements: int, exact: Sequenc
     """
     tile = [max(size, 1) for size in shape]
     for axis in order:
-        length = tile[axis]
-        room = max(elements // (math.prod(tile) // length), 1)
-        if room >= length:
+        if math.prod(tile) <= elements:
             break
-        fewest = -(-length // room)
+        length = tile[axis]
+        fewest = -(-length // max(elements // (math.prod(tile) // length), 1))
         counts = range(fewest, length + 1 if axis in exact else min(2 * fewest, length + 1))
         tile[axis] = -(-length // next((count for count in counts if length % count == 0), fewest))
     return tuple(tile)

@@ -15,7 +15,8 @@ from zlib_ng import zlib_ng
 from bridge.core import limits
 from bridge.core.errors import BridgeError, Damaged, parsing
 
-_BUFFER_BYTES = 4 << 20
+_BUFFER_BYTES = 1 << 20
+_UNPACKED_BYTES = 1 << 18
 
 
 def runs(offsets: Sequence[int], data: memoryview) -> Iterator[tuple[int, memoryview]]:
@@ -234,7 +235,7 @@ class Unpacked(Extent):
             return spill.places[self]
 
     def _blocks(self) -> Iterator[memoryview]:
-        buffer, total = memoryview(bytearray(1 << 20)), 0
+        buffer, total = memoryview(bytearray(_UNPACKED_BYTES)), 0
         stream: Any
         with parsing(self.name), self._unpack() as stream:
             while count := stream.readinto(buffer):
@@ -263,6 +264,6 @@ def unzstd(packed: Extent, size: int | None, owner: object) -> Extent:
 
     def unpack() -> Any:
         stream: Any = Stream(packed)
-        return zstandard.ZstdDecompressor().stream_reader(stream, read_size=1 << 20, read_across_frames=True)
+        return zstandard.ZstdDecompressor().stream_reader(stream, read_size=_UNPACKED_BYTES, read_across_frames=True)
 
     return Unpacked(packed.name, unpack, size, owner)

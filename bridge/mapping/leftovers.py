@@ -43,7 +43,7 @@ def pass_through(crossing: Crossing) -> None:
         )
         if isinstance(leaf, Refused):
             continue
-        if is_empty(leaf) and target is None:
+        if children(leaf) == [] and target is None:
             draft.values[crossing.relocated(path)] = leaf
             continue
         if (

@@ -31,7 +31,7 @@ def plain(tree: Any) -> Any:
         if _is_graph(node):
             return plain(sys.modules["flax.nnx"].state(node))
         if children(node) is not None or node is None or jax.tree_util.all_leaves([node]):
-            return {} if isinstance(node, Mapping) else node
+            return {} if isinstance(node, Mapping) and not isinstance(node, dict) else node
         pairs, _ = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
         keys = [_key(key) for (key,), _ in pairs]
         values = [plain(child) for _, child in pairs]

@@ -84,12 +84,12 @@ def read(store: Store, name: str, where: object, manifest: Manifest, sparse: boo
             raise Damaged(where, f"{name} claims more than {limits.ENTRIES:,} chunks")
 
         values: dict[Shape, Extent | None] = {}
-        for box in whole.box.tiles(cell := grid.shard or grid.chunk):
+        for box in whole.box.tiles(cell := grid.chunk if grid.shard is None else grid.shard):
             position = tuple(low // step for low, step in zip(box.start, cell, strict=True))
             value = values[position] = store(chunk_key(name, position, grid.prefix, grid.separator))
             if value is None and not sparse:
                 raise Damaged(where, f"the chunk {position} of {name} is missing")
-            if value and not (grid.shard or grid.codecs) and value.size != chunk_bytes:
+            if value and grid.shard is None and not grid.codecs and value.size != chunk_bytes:
                 raise Damaged(value.name, f"it has {value.size:,} bytes, and should have {chunk_bytes:,}")
         boxes = list(whole.box.tiles(grid.chunk))
         counts = tuple(size // step for size, step in zip(cell, grid.chunk, strict=True))

@@ -99,7 +99,7 @@ def load(data: bytes, classes: Mapping[str, type] = {}, storage: Callable[[Any],
         def find_class(self, module: str, name: str) -> type:
             for old, new in _RENAMED.items():
                 module = new + module.removeprefix(old) if module.startswith(old) else module
-            if (full := f"{module}.{name}") not in known:
+            if (full := f"{module}.{name}".replace("builtins.xrange", "builtins.range")) not in known:
                 known[full] = _global(full)
             return known[full]
 

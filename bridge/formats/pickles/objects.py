@@ -19,7 +19,7 @@ from bridge.core.values import HARMLESS, Pickled, Refused, refusal_in
 from bridge.formats.pickles import inert
 from bridge.formats.pickles.inert import Record
 
-FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float)}
+FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float)} | {"builtins.long": int}
 _STORAGE_DTYPES = {f"torch.{storage}": dtype for dtype, storage in dtypes.STORAGES.items()}
 _PLAIN_DICTS = ("lightning.fabric.utilities.data.AttributeDict", "pytorch_lightning.utilities.parsing.AttributeDict")
 
@@ -63,18 +63,23 @@ class Interpreter:
     def __init__(self) -> None:
         self._done: dict[int, Any] = {}
         self._views: dict[tuple, LazyTensor] = {}
-        self._depth = 0
+        self._depth = self._entries = 0
 
     def __call__(self, node: Any) -> Any:
+        self._entries += 1
         if isinstance(node, str | int | float | bytes | bytearray | None):
             return node
-        if id(node) not in self._done:
+        if id(node) in self._done:  # a few shared lists can stand for a vast tree
+            self._entries += self._done[id(node)][2]
+        else:
             if self._depth >= limits.DEPTH:
                 raise BridgeError(f"A pickle is nested over {limits.DEPTH} deep, which is the limit.")
-            self._done[id(node)] = node, Refused("contains itself")  # the node is held, so that its id stays its own
-            self._depth += 1
-            self._done[id(node)] = node, self._interpret(node)
+            self._done[id(node)] = node, Refused("contains itself"), 0  # holding the node keeps its id its own
+            self._depth, before = self._depth + 1, self._entries
+            self._done[id(node)] = node, self._interpret(node), self._entries - before
             self._depth -= 1
+        if self._entries > 2 * limits.ENTRIES:  # keys count too
+            raise BridgeError(f"A pickle has more than {limits.ENTRIES:,} entries, which is the limit.")
         return self._done[id(node)][1]
 
     def _interpret(self, node: Any) -> Any:

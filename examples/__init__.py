@@ -1,0 +1,1 @@
+"""Example models and a migration, used by the demo, the notebooks and the tests."""

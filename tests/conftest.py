@@ -1,0 +1,34 @@
+import os
+
+# Before torch or JAX is imported: eight simulated devices, and nothing that looks beyond this machine.
+os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if os.environ.get("STATEBRIDGE_TEST_GPU") else "cpu")
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "long", settings.get_profile("quick"), derandomize=False, max_examples=2000, phases=list(Phase)
+)
+settings.load_profile("long" if os.environ.get("STATEBRIDGE_LONG") else "quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

@@ -1,0 +1,148 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import bridge
+from bridge import Rule
+from bridge.core import extents
+from tests.pytorch.test_gather import shard
+from tests.support import ranks, stock, training
+
+
+def holds(array, whole):
+    return array.shape == whole.shape and all(
+        stock.same_bits(one.data, whole[one.index]) for one in array.addressable_shards
+    )
+
+
+def _across_processes(folder):
+    size = dist.get_world_size()
+    grid = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = Mesh(np.array(jax.devices()).reshape(size // 2, 2), ("dp", "tp"))
+    whole = stock.noise((16, 32), "bfloat16")
+    twins = [
+        ((Shard(0), Shard(1)), P("dp", "tp")),
+        ((Replicate(), Shard(0)), P("tp")),
+        ((Shard(0), Shard(0)), P(("dp", "tp"))),
+        ((_StridedShard(0, split_factor=2), Shard(0)), P(("tp", "dp"))),
+    ]
+    for placements, spec in twins:
+        tensor = shard(whole, grid, *placements)
+        tensor = DTensor.from_local(
+            tensor.to_local().clone(), grid, placements, shape=whole.shape, stride=whole.stride()
+        )
+        shared, snapshot = (bridge.to_jax({"w": tensor}, copy=copy)["w"] for copy in (False, True))
+        assert shared.sharding.is_equivalent_to(NamedSharding(mesh, spec), 2) and holds(shared, whole)
+        pointer = shared.addressable_shards[0].data.unsafe_buffer_pointer()
+        assert pointer == tensor.to_local().data_ptr() != snapshot.addressable_shards[0].data.unsafe_buffer_pointer()
+        for options in ({}, {"mesh": grid}, {"like": {"w": tensor}}):
+            back = bridge.to_torch({"w": shared}, copy=False, **options)["w"]
+            assert back.placements == placements and back.to_local().data_ptr() == pointer
+        assert bridge.to_torch({"w": shared})["w"].to_local().data_ptr() != pointer
+        for others, other in twins:
+            like = jax.ShapeDtypeStruct(whole.shape, "bfloat16", sharding=NamedSharding(mesh, other))
+            assert holds(bridge.to_jax({"w": tensor}, like={"w": like})["w"], whole)
+            expected = shard(whole, grid, *others)
+            assert stock.same_bits(
+                bridge.to_torch({"w": shared}, like={"w": expected})["w"].to_local(), expected.to_local()
+            )
+        tensor.to_local().zero_()
+        assert holds(snapshot, whole)
+
+    odd = stock.noise((7, 4))
+    state = {
+        "odd": shard(odd, grid, Shard(1), Shard(0)),
+        "sum": DTensor.from_local(torch.ones(2), grid, [Partial()] * 2),
+        "step": torch.tensor(3),
+    }
+    with pytest.warns(UserWarning, match="replicated: odd"):
+        result = bridge.to_jax(state)
+    assert holds(result["odd"], odd) and result["sum"].tolist() == [size] * 2 and len(result["step"].devices()) == size
+    assert stock.same_bits(bridge.to_torch(result, like=state)["odd"].to_local(), state["odd"].to_local())
+
+    # Rules, on the devices.
+    layers = {f"l.{n}.q": stock.noise((12, 8), "bfloat16", n) for n in range(3)}
+    state = {name: shard(tensor, grid, Shard(0), Shard(0)) for name, tensor in layers.items()}
+    rules = [Rule("l.{n}.q", "q", "(h d two) e -> e n h (two d)", {"h": 2, "two": 2})]
+    expected = torch.stack(list(layers.values())).reshape(3, 2, 3, 2, 8).permute(4, 0, 1, 3, 2).reshape(8, 3, 2, 6)
+    backwards = Mesh(np.array(jax.devices()[::-1]), ("all",))
+    like = {"q": jax.ShapeDtypeStruct(expected.shape, "bfloat16", sharding=NamedSharding(backwards, P("all")))}
+    for options in ({}, {"like": like}):
+        result = bridge.to_jax(state, rules=rules, **options)
+        assert holds(result["q"], expected)
+        stock.assert_same_tensors(bridge.gather(bridge.to_torch(result, rules=rules, like=state)), layers)
+    assert result["q"].sharding == like["q"].sharding
+
+    # Files: written by every rank with JAX running, and read by each process only for its shards.
+    large = stock.noise((256, 1024))
+    bridge.convert({"w": shard(large, grid, Shard(0), Shard(0))}, folder / "torch")
+    read, original = [], extents._pread
+    extents._pread = lambda fd, at, out: read.append(len(out)) or original(fd, at, out)
+    like = {"w": jax.ShapeDtypeStruct(large.shape, "float32", sharding=NamedSharding(mesh, P(None, ("dp", "tp"))))}
+    result = bridge.to_jax(folder / "torch", like=like)
+    assert holds(result["w"], large) and sum(read) < 1.1 * large.nbytes / size
+    bridge.convert(result, folder / "jax.pt")
+    return stock.same_bits(torch.load(folder / "jax.pt")["w"], large)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_dtensors_and_global_arrays_in_the_same_processes(size, tmp_path):
+    assert all(ranks.run(size, _across_processes, tmp_path, with_jax=True))
+
+
+def _without_jax_distributed():
+    model, _ = training.build("fsdp2")
+    state, expected = model.state_dict(), training.full(model.state_dict())
+    with pytest.raises(bridge.BridgeError, match="needs jax.distributed"):
+        bridge.to_jax(state)
+    like = {name: jax.ShapeDtypeStruct(tensor.shape, "float32") for name, tensor in state.items() if name != "seen"}
+    result = bridge.to_jax(state, like=like, exclude="seen")
+    stock.assert_same_tensors(result, {name: expected[name] for name in like})
+    stock.assert_same_tensors(
+        training.full(bridge.to_torch(state, dtype="bf16", exclude="seen")),
+        {name: expected[name].bfloat16() for name in like},
+    )
+    back = bridge.to_torch(result, mesh=init_device_mesh("cpu", (2,)))
+    return all(stock.same_bits(back[name].to_local(), state[name].to_local()) for name in like)
+
+
+def test_each_process_can_get_whole_local_arrays_without_jax_distributed():
+    assert all(ranks.run(2, _without_jax_distributed))
+
+
+def test_one_process_with_several_devices():
+    sharding = NamedSharding(jax.make_mesh((4, 2), ("x", "y"), devices=jax.devices("cpu")), P("x", "y"))
+    tensor = torch.zeros(64, 64)
+    result = bridge.to_jax({"w": tensor}, like={"w": jax.ShapeDtypeStruct((64, 64), "float32", sharding=sharding)})
+    single, numpy = bridge.to_jax({"w": tensor})["w"], bridge.to_jax({"w": tensor.numpy()})["w"]
+    tensor += 1
+    assert result["w"].sharding == sharding and not any(
+        np.asarray(array).any() for array in (result["w"], single, numpy)
+    )
+    counting = jax.device_put(np.arange(64.0, dtype=np.float32).reshape(8, 8), sharding)
+    for copy in (True, False):
+        assert stock.same_bits(bridge.to_torch({"w": counting}, copy=copy)["w"], counting)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_copy_false_shares_memory_both_ways(device):
+    tensor = torch.zeros(64, 64, dtype=torch.bfloat16, device=device)
+    array = bridge.to_jax({"w": tensor}, copy=False)["w"]
+    assert array.unsafe_buffer_pointer() == tensor.data_ptr() == bridge.to_torch([array], copy=False)[0].data_ptr()
+    assert (
+        bridge.to_torch([array])[0].data_ptr()
+        != tensor.data_ptr()
+        != bridge.to_jax([tensor])[0].unsafe_buffer_pointer()
+    )
+    moved = bridge.to_jax(
+        {"w": tensor + torch.arange(64, device=device)}, rules=[Rule("w", "k", "o i -> i o")], copy=False
+    )["k"]
+    assert moved.devices() == array.devices() and jnp.array_equal(moved[:, 0], jnp.arange(64))
