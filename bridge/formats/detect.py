@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
             near = nearest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
             raise BridgeError(f"{path} does not exist.{near}")
         if reader := _reader(path):
-            return reader()
+            return replace(reader(), path=path) if path.is_dir() else reader()
         if path.is_dir():
             if not any(path.iterdir()):
                 raise Unfinished(path, "it is an empty folder, and not a checkpoint")

@@ -11,8 +11,10 @@ from jax.tree import map as each
 Transformation = optax.GradientTransformation
 
 
-class CountState(NamedTuple):
-    count: jax.Array
+class StepsState(NamedTuple):
+    """Not called `count`, since in a checkpoint a count on its own is the sign of a schedule."""
+
+    steps: jax.Array
 
 
 class AMSGradState(NamedTuple):
@@ -136,14 +138,21 @@ def scale_by_adagrad(initial: float, eps: float, lr_decay: float) -> Transformat
     return Transformation(lambda params: AdagradState(_start(), _filled(params, initial)), update)
 
 
+def _by_step(change: Callable[[Any, Any, jax.Array], Any]) -> Transformation:
+    def update(updates: Any, state: Any, params: Any = None) -> Any:
+        return change(updates, params, state.steps), StepsState(optax.safe_increment(state.steps))
+
+    return Transformation(lambda params: StepsState(_start()), update)
+
+
+def counted(transformation: Transformation) -> Transformation:
+    """For an optimizer whose steps torch counts, and Optax does not."""
+    return optax.chain(transformation, _by_step(lambda updates, params, step: updates))
+
+
 def dampen_after_first_step(dampening: float) -> Transformation:
     """Torch's SGD starts its momentum from the first gradient, undamped."""
-
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
-        steps = each(lambda g: jnp.where(state.count == 0, g, g * (1 - dampening)), updates)
-        return steps, CountState(_next(state)[0])
-
-    return Transformation(lambda params: CountState(_start()), update)
+    return _by_step(lambda updates, _, step: each(lambda g: jnp.where(step == 0, g, g * (1 - dampening)), updates))
 
 
 def rprop(lr: float, shrink: float, grow: float, smallest: float, largest: float) -> Transformation:
@@ -171,14 +180,13 @@ def adafactor(lr: Any, beta2_decay: float, smallest_scale: float, clip: float, w
     def decay_rate(count: jax.Array, _: float) -> jax.Array:
         return 1 - (count + 1).astype(float) ** beta2_decay
 
-    def decay(updates: Any, state: Any, params: Any) -> Any:
-        steps = each(lambda step, p: step - (rate(state.count) * weight_decay * p).astype(step.dtype), updates, params)
-        return steps, CountState(_next(state)[0])
+    def capped(updates: Any, params: Any, step: jax.Array) -> Any:
+        size = jnp.minimum(rate(step), (step + 1).astype(float) ** -0.5)
+        return _like(updates, lambda u, p: -size * u - rate(step) * weight_decay * p, updates, params)
 
     return optax.chain(
         optax.scale_by_factored_rms(min_dim_size_to_factor=0, decay_rate_fn=decay_rate),
         optax.clip_by_block_rms(clip),
-        optax.scale_by_learning_rate(lambda count: jnp.minimum(rate(count), (count + 1).astype(float) ** -0.5)),
         optax.scale_by_param_block_rms(smallest_scale),
-        *[Transformation(lambda params: CountState(_start()), decay)] * bool(weight_decay),
+        _by_step(capped),
     )

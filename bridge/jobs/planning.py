@@ -114,4 +114,6 @@ def _chained(first: Planned, second: Planned) -> list:
 
 def summarised(planned: Planned, format: str) -> Plan:
     tensors = [leaf for leaf in flatten(planned.tree).values() if isinstance(leaf, LazyTensor)]
-    return Plan(format, len(tensors), sum(t.nbytes for t in tensors), tuple(planned.entries), tuple(planned.notes))
+    return Plan(
+        format, len(tensors), sum(t.nbytes for t in tensors), tuple(planned.entries), (*planned.remarks, *planned.notes)
+    )

@@ -1,7 +1,8 @@
 """The one planner: from a tree of lazy tensors to another, complete before any data moves."""
 
 import copy
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ class Planned:
     notes: list[str]
     targets: Mapping[Path, Any] = field(default_factory=dict)  # what `like` has at each path of the tree
     origin: Origin | None = None
+    remarks: Sequence[str] = ()  # what the user asked for, and needs no warning of
     count: int | None = None  # the optimizer's steps
 
 
@@ -59,12 +61,20 @@ def make_plan(tree: Any, request: Request) -> Planned:
     if homeless := [name for name in draft.homeless if "param_groups" not in name]:
         more = f" and {len(homeless) - 4} more" * (len(homeless) > 4)
         notes.append(f"The destination has no place for {', '.join(homeless[:4])}{more}.")
+    reasons = Counter(row.note for row in draft.entries if row.status == "skipped" and row.note and row.source)
+    remarks = [f"Skipped {count}: {reason}." for reason, count in reasons.items()]
     if request.lr is not None and not any(row.note == "from lr" for row in draft.entries):
         notes.append("lr was not used: it applies only where Optax's state goes to torch.")
     mapped = (request.rules or request.like is not NO_LIKE) and not request.undoing
     origin = _origin(crossing) if mapped else None
     return Planned(
-        _result(crossing), draft.entries + unselected, notes + list(draft.notes), draft.like or {}, origin, draft.count
+        _result(crossing),
+        draft.entries + unselected,
+        notes + list(draft.notes),
+        draft.like or {},
+        origin,
+        remarks,
+        draft.count,
     )
 
 

@@ -1,5 +1,6 @@
 """FSDP1's flat parameters: which slice of each real parameter a rank holds. Uses FSDP1's private attributes."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardedStateDictConfig, StateDictType
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
 from bridge.core.box import Box, Shape
 from bridge.core.spread import Holders
@@ -43,8 +44,10 @@ def sharded_state_dicts(model: nn.Module) -> Iterator[None]:
     if not units(model):
         yield
         return
-    with FullyShardedDataParallel.state_dict_type(model, StateDictType.SHARDED_STATE_DICT, ShardedStateDictConfig()):
-        yield
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(deprecat|use DTensor instead)")  # FSDP1 warns of its own calls
+        with FullyShardedDataParallel.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
+            yield
 
 
 def meshes(model: nn.Module) -> dict[Any, Any]:

@@ -102,7 +102,10 @@ def test_groups_frozen_parameters_unequal_steps_and_a_schedule(tmp_path):
     expected = bridge.get_state(parameters, optimizer) | {"scheduler": scheduler.state_dict()}
     assert stock.leaves(back).keys() == stock.leaves(expected).keys()
     for name, leaf in stock.leaves(expected).items():
-        assert stock.leaves(back)[name] == pytest.approx(leaf, rel=1e-9), name
+        found = stock.leaves(back)[name]
+        assert (
+            np.allclose(found, leaf, rtol=1e-9, atol=0) if isinstance(leaf, float | torch.Tensor) else found == leaf
+        ), name
 
 
 def test_a_sequential_scheduler_is_brought_to_the_count():

@@ -177,7 +177,7 @@ def _faults_and_ignored():
         optimizer = torch.optim.Adam(model.parameters(), foreach=False)
         training.train(model, optimizer)
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*differ")
+            warnings.filterwarnings("error", ".*differ between")
             state = bridge.get_state(model, optimizer, ignored_modules=(module for module in [net.narrow]))
         assert (
             type(state["model"]["narrow.weight"])

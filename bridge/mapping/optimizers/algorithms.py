@@ -59,7 +59,7 @@ def _adam(optax: Any, own: Any, g: Any) -> Any:
 def _rmsprop(optax: Any, own: Any, g: Any) -> Any:
     # optax.rmsprop would put the learning rate inside the momentum, which differs under a schedule.
     scale = (optax.scale_by_stddev if g.centered else optax.scale_by_rms)(g.alpha, g.eps, eps_in_sqrt=False)
-    return _descend(optax, g, scale, *[optax.trace(g.momentum)] * bool(g.momentum))
+    return own.counted(_descend(optax, g, scale, *[optax.trace(g.momentum)] * bool(g.momentum)))
 
 
 def _muon(optax: Any, own: Any, g: Any) -> Any:
@@ -107,7 +107,7 @@ ALGORITHMS = [
         "Adadelta",
         "rho eps",
         {"square_avg": Slot("e_g", SECOND), "acc_delta": Slot("e_x", Scaling(2))},
-        lambda optax, own, g: optax.adadelta(g.lr, g.rho, g.eps),
+        lambda optax, own, g: own.counted(optax.adadelta(g.lr, g.rho, g.eps)),
     ),
     Algorithm(
         "Rprop",

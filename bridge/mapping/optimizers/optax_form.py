@@ -8,6 +8,7 @@ from bridge.mapping.optimizers.algorithms import FIELDS
 from bridge.mapping.sections import Side
 
 ACCUMULATOR = "acc_grads"
+COUNTS = ("count", "steps", "gradient_step")
 
 
 class OptaxSlot(NamedTuple):
@@ -21,6 +22,7 @@ class OptaxSlot(NamedTuple):
 class OptaxState:
     slots: list[OptaxSlot] = field(default_factory=list)
     scalars: dict[Path, Path] = field(default_factory=dict)  # every other leaf: its path, by its path without `value`
+    masked: set[Path] = field(default_factory=set)  # the states that have a slot with no parameter in it
     step: Path | None = None  # of a TrainState or an nnx.Optimizer
 
     def scope(self, node: Path) -> list[OptaxSlot]:
@@ -33,7 +35,11 @@ class OptaxState:
     @property
     def scheduled(self) -> bool:
         """Whether some count has no slots beside it, as a schedule's has none."""
-        nodes = {slot.node for slot in self.slots} | {path[:-2] for path in self.scalars if path[-2] == "hyperparams"}
+        nodes = (
+            {slot.node for slot in self.slots}
+            | self.masked
+            | {path[:-2] for path in self.scalars if path[-2] == "hyperparams"}
+        )
         return any(path[-1] == "count" and path[:-1] not in nodes for path in self.scalars)
 
     def has_rate_inside(self, slot: OptaxSlot) -> bool:
@@ -54,13 +60,16 @@ def read(side: Side) -> OptaxState:
         bare = side.bare(path)
         if bare == (*side.optax[:-1], "step"):
             state.step = path
-        if path[:start] != side.optax or is_empty(leaf):
+        if path[:start] != side.optax:
             continue
-        # A partition's label may be any word, so the field is best told by what follows it: a parameter's name.
+        # A partition's label may be any word, so a field is best told by what follows it: a parameter's name.
         places = [at for at in range(start, len(bare) - 1) if bare[at] in FIELDS or bare[at] == ACCUMULATOR]
         options = [(at, name) for at in places for name in _names(path[at + 1 :], bare[at + 1 :])]
-        if options:
-            at, name = next(((at, name) for at, name in options if name in side.model), options[0])
+        named = [(at, name) for at, name in options if name in side.model]
+        at, name = next(iter(named + [(at, name) for at, name in options if path[at - 1] != "inner_states"]), (0, ""))
+        if is_empty(leaf):
+            state.masked.add(path[:at])
+        elif name:
             state.slots.append(OptaxSlot(path, path[:at], path[at], name))
         else:
             state.scalars[bare] = path

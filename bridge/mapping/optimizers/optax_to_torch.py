@@ -12,10 +12,12 @@ from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import number
 from bridge.mapping.optimizers import factored, optax_form, schedules
 from bridge.mapping.optimizers.algorithms import Algorithm
-from bridge.mapping.optimizers.optax_form import ACCUMULATOR, OptaxSlot
+from bridge.mapping.optimizers.optax_form import ACCUMULATOR, COUNTS, OptaxSlot
 from bridge.mapping.optimizers.slots import SlotMover
 from bridge.mapping.optimizers.torch_form import TorchState
 from bridge.mapping.optimizers.torch_to_torch import parameter_shapes
+
+_SCALAR = Moved(Resident(np.zeros((), np.float32)), [], np.dtype(np.float32))
 
 
 class FromOptax:
@@ -52,7 +54,7 @@ class FromOptax:
             if bare[-1] == "mini_step" and self._scalar(bare):
                 fault = "gradients are half accumulated, and torch's state cannot hold them. Save after a full step."
                 self.draft.problems.add(self.source.name(path), fault)
-            known = bare[-1] in ("count", "gradient_step", "mini_step", "mu_product", "ns_coeffs")
+            known = bare[-1] in (*COUNTS, "mini_step", "mu_product", "ns_coeffs")
             if not self.crossing.leave(path) and (known or bare[-2] == "hyperparams"):
                 self._drop(path, "", "stored")
         if self.state.step:
@@ -76,9 +78,7 @@ class FromOptax:
 
     def _count(self) -> int | None:
         fixed = {bare[:-1] for bare in self.state.scalars if bare[-1] == "ns_coeffs"}
-        counts = [
-            self._scalar(b) for b in self.state.scalars if b[-1] in ("count", "gradient_step") and b[:-1] not in fixed
-        ]
+        counts = [self._scalar(b) for b in self.state.scalars if b[-1] in COUNTS and b[:-1] not in fixed]
         if self.state.step and not any(counts):
             counts.append(number(self.source.leaves[self.state.step]))
         return int(max(counts)) if counts else None
@@ -126,12 +126,12 @@ class FromOptax:
             if self.crossing.request.undoing and slot_name in parameter.slots:
                 self.draft.keep(path)
             elif value is not None:
-                self.crossing.make_room(path, "", Moved(Resident(np.zeros((), np.float32)), [], np.dtype(np.float32)))
+                self.crossing.make_room(path, "", _SCALAR)
                 self.draft.put(path, float(value), None, "derived", note="from Optax's count" * (slot_name == "step"))
-            elif slot_name == "step" and slot_name in parameter.slots:
-                self.draft.keep(path, "this Optax state has no count, and the update does not depend on it")
             elif slot_name == "step" and algorithm.has_step and not in_group:
-                raise BridgeError("this Optax state has no count. Give a like whose optimizer has taken a step.")
+                self.crossing.make_room(path, "", _SCALAR)
+                note = "this Optax state has no count, so its update does not depend on one"
+                self.draft.put(path, self.template.scalar(name) or 0.0, None, "kept", note=note)
 
     def _tensor(self, name: str, owners: list[str], slot: str, algorithm: Algorithm) -> Moved | None:
         known = algorithm.slots[slot]

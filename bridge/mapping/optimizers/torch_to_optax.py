@@ -15,7 +15,7 @@ from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import has_value, number
 from bridge.mapping.optimizers import factored, optax_form
 from bridge.mapping.optimizers.algorithms import SCALARS, Algorithm
-from bridge.mapping.optimizers.optax_form import ACCUMULATOR, OptaxSlot
+from bridge.mapping.optimizers.optax_form import ACCUMULATOR, COUNTS, OptaxSlot
 from bridge.mapping.optimizers.torch_form import TorchState
 from bridge.mapping.optimizers.torch_to_torch import mover_from
 
@@ -166,16 +166,19 @@ class ToOptax:
 
     def steps(self) -> int:
         """How many steps the optimizer has taken."""
+        if (steps := self._known_steps()) is None:
+            raise BridgeError('this optimizer keeps no step. Put a "step" beside it in the source, or Keep this count.')
+        self.draft.count = steps
+        return steps
+
+    def _known_steps(self) -> int | None:
         steps = [step for name in self.state.parameters if (step := self.state.scalar(name)) is not None]
         source = self.crossing.source
         for counter in () if steps else COUNTERS:  # SGD counts nothing
             outside = [path for path in source.leaves if path[-1:] == (counter,) and not source.in_optimizer(path)]
             if steps := [step for path in outside if (step := number(source.leaves[path])) is not None]:
                 break
-        if not steps and not self.fresh:
-            raise BridgeError('this optimizer keeps no step. Put a "step" beside it in the source, or Keep this count.')
-        self.draft.count = int(max(steps, default=0))
-        return self.draft.count
+        return int(max(steps)) if steps else 0 if self.fresh else None
 
     def _scalar(self, bare: Path, path: Path) -> None:
         field, node = bare[-1], bare[:-1]
@@ -191,7 +194,9 @@ class ToOptax:
                 raise BridgeError(f"{algorithm.name} has no such slot. Build the template with to_optax.")
             self.draft.remembered.update(self.state.parameters[owner].slots.get(slot, ()) for owner in owners)
             return self._derive(path, value, f"from torch's {slot}")
-        if field in ("count", "step", "gradient_step"):
+        if field == "count" and node in self.template.masked and not beside:
+            return self._derive(path, self._known_steps() or 0, "no parameter uses it")
+        if field in (*COUNTS, "step"):
             return self._derive(path, self.steps(), "from torch's step")
         if field == "mini_step":
             return self._derive(path, 0, "torch's state is between accumulations")

@@ -1,0 +1,39 @@
+"""Speed and memory, beside the peers in the same run. docs/performance.md has the method and the figures.
+
+python scripts/benchmark.py [files] [disk] [loading] [live] [growth] [planning]
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import suites
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (suites.files, suites.disk, suites.loading, suites.live, suites.growth, suites.planning)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="*", default=["files"], help=f"of {', '.join(SUITES)}; default: files")
+    parser.add_argument("--memory", default="/dev/shm", help="a tmpfs with 13 GB free")
+    parser.add_argument("--disk", default=tempfile.gettempdir(), help="a disk with 10 GB free, or 60 GB for growth")
+    parser.add_argument("--runs", type=int, default=3, help="the median of how many")
+    parser.add_argument("--plot", type=Path, help="where to draw the results of the files suite")
+    options = parser.parse_args()
+    os.environ |= {
+        "JAX_PLATFORMS": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONWARNINGS": "ignore",
+        "PYTHONPATH": str(Path(__file__).parent),
+    }
+    with (
+        tempfile.TemporaryDirectory(dir=options.memory) as memory,
+        tempfile.TemporaryDirectory(dir=options.disk) as disk,
+    ):
+        options.memory, options.disk = Path(memory), Path(disk)
+        for name in options.suites:
+            print(f"\n## {SUITES[name].__doc__}\n", flush=True)
+            SUITES[name](options)

@@ -1,0 +1,104 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import bridge
+from bridge.cli.commands import app
+from tests.support import stock
+
+STATE = {
+    "model": {
+        f"layers.{n}.attention.a_rather_long_projection_name.weight": stock.noise((4, 3), seed=n) for n in range(12)
+    },
+    "step": 5,
+}
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    stock.save(STATE, tmp_path / "in", "dcp")
+    return lambda *args: CliRunner().invoke(app, list(args), catch_exceptions=False)
+
+
+def test_convert_inspect_and_verify(cli, tmp_path):
+    plan = json.loads(cli("convert", "in", "out", "--dry-run", "--json").stdout)
+    assert (plan["format"], plan["tensors"]) == ("orbax", 12) and not (tmp_path / "out").exists()
+    report = json.loads(cli("convert", "in", "out", "--json").stdout)
+    assert report["ok"] and report["nbytes"] == 12 * 48
+    assert json.loads(cli("inspect", "out", "--json").stdout)["entries"][0]["shape"] == [4, 3]
+    assert cli("verify", "in", "out").exit_code == 0
+    options = ["--subtree", "model", "--dtype", "bfloat16", "--exclude", "*.11.*"]
+    assert cli("convert", "in", "half.safetensors", *options).exit_code == 0
+    assert len(stock.load(tmp_path / "half.safetensors", "safetensors")) == 11
+    assert cli("verify", "in", "half.safetensors", *options).exit_code == 0
+    mismatch = cli("verify", "in", "half.safetensors", *options[:2])
+    assert mismatch.exit_code == 1 and "should be float32[4, 3]" in " ".join(mismatch.stdout.split())
+
+
+def test_output_fits_80_columns_and_folds_layers(cli):
+    for result in (cli("inspect", "in"), cli("convert", "in", "out", "--dry-run"), cli("convert", "--help")):
+        assert max(map(len, result.stdout.splitlines())) <= 80
+    assert "model.layers.{0..11}.attention." in cli("inspect", "in").stdout
+
+
+def test_names_are_only_ever_text(cli, tmp_path):
+    torch.save({"params[kernel]": torch.ones(1), "\x1b[2J<script>alert(1)</script>": "<b>"}, tmp_path / "odd.pt")
+    text, html = cli("inspect", "odd.pt").stdout, bridge.inspect(tmp_path / "odd.pt")._repr_html_()
+    assert "params[kernel]" in text and "\x1b" not in text and "\\x1b[2J" in text
+    assert "<script>" not in html and "&lt;script&gt;" in html and "&#x27;&lt;b&gt;&#x27;" in html
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        ("convert nowhere out", 1),
+        ("convert in in", 1),
+        ("verify nowhere", 1),
+        ("convert in out --rules none.toml", 1),
+        ("convert in out --preset nope", 1),
+        ("convert in", 2),
+        ("convert in out --to zarr", 2),
+        ("convert in out --max-memory lots", 2),
+        ("convert in out --set a=b", 2),
+        ("convert in out --step -1", 2),
+    ],
+)
+def test_errors_go_to_stderr_with_their_exit_code(arguments, code, cli):
+    result = cli(*arguments.split())
+    assert (result.exit_code, result.stdout) == (code, "") and "rror" in result.stderr
+
+
+def test_presets_are_listed_and_written_as_toml(cli, tmp_path):
+    assert len(cli("presets").stdout.splitlines()) == 4
+    (tmp_path / "mine.toml").write_text(
+        cli("presets", "torchtitan-llama-maxtext", "--set", "rope=default", "--set", "head_dim=8").stdout
+    )
+    assert set(map(repr, bridge.Rules.load(tmp_path / "mine.toml"))) == set(
+        map(repr, bridge.preset("torchtitan-llama-maxtext", rope="default", head_dim=8))
+    )
+
+
+def test_files_are_converted_without_importing_a_framework(cli):
+    code = "import bridge, sys; bridge.convert('in', 'a'); bridge.convert('a', 'b.pt'); assert bridge.verify('in', 'b.pt').ok"
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; assert not {{'torch', 'jax', 'orbax'}} & set(sys.modules)"], check=True
+    )
+    subprocess.run([sys.executable, "-c", "import bridge.cli, sys; assert 'numpy' not in sys.modules"], check=True)
+
+
+def test_a_terminal_shows_a_progress_bar_in_bytes(cli):
+    ours, theirs = os.openpty()
+    subprocess.run(
+        [sys.executable, "-m", "bridge", "convert", "in", "out"],
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm"},
+        check=True,
+    )
+    assert "576/576 bytes" in os.read(ours, 1 << 16).decode()
