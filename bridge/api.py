@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from bridge.core.extents import release_spills
 from bridge.core.team import Team
+from bridge.core.unpacking import release_workspaces
 from bridge.jobs import verifying
 from bridge.jobs.converting import Conversion
 from bridge.jobs.destinations import format_for, side_of, storable
@@ -33,7 +33,7 @@ def _in_memory(planned: Planned, build: Callable[[Any], Any], progress: ShowProg
         with shown(progress) as callback:
             return build(callback)
     finally:
-        release_spills()
+        release_workspaces()
 
 
 def to_jax(

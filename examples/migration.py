@@ -4,8 +4,6 @@ python -m examples.migration FOLDER
 """
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,32 +15,20 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import bridge
 from examples import tiny_flax, tiny_torch
+from examples.launching import torchrun
 
 FIRST, SECOND, END = 20, 40, tiny_torch.STEPS
 
 
-def torchrun(ranks, until, save_to, *resume_from):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    command = [*launch, f"--nproc-per-node={ranks}", "-m", "examples.tiny_torch", until, save_to, *resume_from]
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "OMP_NUM_THREADS": "1",
-    }
-    subprocess.run(list(map(str, command)), cwd=Path(__file__).parents[1], env=environment, check=True)
+def train_in_torch(ranks, until, save_to, *resume_from):
+    torchrun(ranks, "examples.tiny_torch", until, save_to, *resume_from)
     return json.loads(Path(f"{save_to}.json").read_text())
 
 
 def migrate(folder):
     """The losses of each leg."""
     print(f"1. FSDP2 on 3 ranks trains to step {FIRST}.", flush=True)
-    legs = {"FSDP2, 3 ranks": torchrun(3, FIRST, folder / "torch")}
+    legs = {"FSDP2, 3 ranks": train_in_torch(3, FIRST, folder / "torch")}
 
     print("2. Its checkpoint becomes an Orbax step in the Flax model's own shape.")
     model = nnx.eval_shape(lambda: tiny_flax.Transformer(nnx.Rngs(0)))
@@ -73,7 +59,7 @@ def migrate(folder):
     print(checked(bridge.verify(folder / "jax" / str(SECOND), folder / "back", **back)))
 
     print(f"5. Stock FSDP2 on 2 ranks resumes from it, and trains to step {END}.", flush=True)
-    legs["FSDP2, 2 ranks"] = torchrun(2, END, folder / "end", folder / "back")
+    legs["FSDP2, 2 ranks"] = train_in_torch(2, END, folder / "end", folder / "back")
     return legs
 
 

@@ -18,7 +18,7 @@ SUITES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", default=["files"], help=f"of {', '.join(SUITES)}; default: files")
-    parser.add_argument("--memory", default="/dev/shm", help="a tmpfs with 13 GB free")
+    parser.add_argument("--memory", default="/dev/shm", help="a tmpfs with 15 GB free")
     parser.add_argument("--disk", default=tempfile.gettempdir(), help="a disk with 10 GB free, or 60 GB for growth")
     parser.add_argument("--runs", type=int, default=3, help="the median of how many")
     parser.add_argument("--plot", type=Path, help="where to draw the results of the files suite")
@@ -27,6 +27,7 @@ if __name__ == "__main__":
         "JAX_PLATFORMS": "cpu",
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONWARNINGS": "ignore",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
         "PYTHONPATH": str(Path(__file__).parent),
     }
     with (

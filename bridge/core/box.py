@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Box(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return tuple(high - low for low, high in self.ranges)
+        return tuple(map(operator.sub, self.stop, self.start))
 
     @property
     def size(self) -> int:
@@ -48,6 +49,9 @@ class Box(NamedTuple):
     def overlap(self, other: "Box") -> "Box":
         start = tuple(map(max, self.start, other.start))
         return Box(start, tuple(map(max, start, map(min, self.stop, other.stop))))
+
+    def hull(self, other: "Box") -> "Box":
+        return Box(tuple(map(min, self.start, other.start)), tuple(map(max, self.stop, other.stop)))
 
     def within(self, outer: "Box") -> "Box":
         """This box, counted from the corner of `outer`."""

@@ -5,8 +5,8 @@ import numpy as np
 from bridge.core.box import Box
 from bridge.core.dtypes import bits
 
-_STRIP = 128  # elements along the target's fastest axis
-_STRIP_BYTES = 1 << 18  # a strip stays in the L2 cache
+_STRIP = 512  # elements along the target's fastest axis
+_STRIP_BYTES = 1 << 20
 
 
 def _fastest_axis(array: np.ndarray) -> int:

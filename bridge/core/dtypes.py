@@ -1,8 +1,9 @@
 """The dtypes that we move, by the name that torch and NumPy share, and casts between them."""
 
+import importlib
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from bridge.core.errors import BridgeError, nearest
@@ -33,24 +34,46 @@ _TABLE: dict[str, tuple[str | None, str | None]] = {
 _JAX_ONLY = ("int4", "int2", "float4_e2m1fn", "float8_e4m3b11fnuz", "float8_e3m4")
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
 
-BY_NAME = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in (*_TABLE, *_JAX_ONLY)}
-NAMES = {dtype: name for name, dtype in BY_NAME.items()}
-IN_TORCH = {name: BY_NAME[name] for name in _TABLE}
-SAFETENSORS = {BY_NAME[name]: code for name, (code, _) in _TABLE.items() if code}
-STORAGES = {BY_NAME[name]: storage for name, (_, storage) in _TABLE.items() if storage}
+IN_TORCH = frozenset(_TABLE)
+IN_JAX = IN_TORCH.union(_JAX_ONLY)
+SAFETENSORS = {name: code for name, (code, _) in _TABLE.items() if code}
+STORAGES = {name: storage for name, (_, storage) in _TABLE.items() if storage}
+
+
+def is_builtin(name: str) -> bool:
+    return hasattr(np, name)
+
+
+@cache
+def by_name(name: str) -> np.dtype:
+    if name not in IN_JAX:
+        raise KeyError(name)
+    # ml_dtypes can take longer to import than a small checkpoint takes to convert.
+    return np.dtype(name if is_builtin(name) else getattr(importlib.import_module("ml_dtypes"), name))
+
+
+@cache
+def name_of(dtype: np.dtype) -> str:
+    """`dtype.name`, which NumPy works out slowly at every use."""
+    return dtype.name
+
+
+def from_torch(name: object) -> np.dtype | None:
+    """The dtype that torch calls `name`, as in "torch.float32", if JAX has it too."""
+    return by_name(short) if (short := str(name).removeprefix("torch.")) in IN_TORCH else None
 
 
 def parse_float(dtype: Any) -> np.dtype:
     """The floating-point dtype that a user means by a name, or by a torch, JAX or NumPy dtype."""
     name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
-    floats = [known for known in IN_TORCH if "float" in known and "e8m0" not in known]  # e8m0 has no sign or zero
+    floats = [known for known in _TABLE if "float" in known and "e8m0" not in known]  # e8m0 has no sign or zero
     if _ALIASES.get(name, name) not in floats:
         raise BridgeError(f"dtype must be one of {', '.join(floats)}, not {name!r}.{nearest(name, floats)}")
-    return BY_NAME[_ALIASES.get(name, name)]
+    return by_name(_ALIASES.get(name, name))
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return "float" in NAMES[dtype]
+    return "float" in name_of(dtype)
 
 
 def bits(array: np.ndarray) -> np.ndarray:
@@ -75,7 +98,7 @@ def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(all="ignore"):
         if array.dtype != dtype and any(is_float(side) and side.itemsize < 4 for side in (array.dtype, dtype)):
             array = array.astype(np.float32, copy=False)
-        if dtype == BY_NAME["float8_e4m3fn"] != array.dtype:
+        if name_of(dtype) == "float8_e4m3fn" and dtype != array.dtype:
             array = array.clip(-448, 448)  # it has no infinity: torch saturates, where ml_dtypes gives NaN
         return array.astype(dtype, copy=False)
 

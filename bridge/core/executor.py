@@ -1,5 +1,8 @@
 """The one executor: boxes of lazy tensors, pulled on threads under a memory budget."""
 
+import functools
+import itertools
+import math
 import os
 import re
 import threading
@@ -11,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from bridge.core.box import Box, Shape, tile_shape
+from bridge.core.copying import copy_into
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import LazyTensor, roots
 
@@ -118,7 +122,7 @@ class Meter:
                 self._progress(self._done, self._total)
 
 
-def run(work: Callable[[T], R], tasks: Iterable[T], budget: Budget) -> list[R]:
+def run(work: Callable[[T], R], tasks: Iterable[T], budget: Budget, stop: Callable[[], None] = lambda: None) -> list[R]:
     """`work` on each task, with the results in order. The first error, or Ctrl-C, stops the rest."""
     pending = list(enumerate(tasks))[::-1]
     results: dict[int, R] = {}
@@ -140,7 +144,26 @@ def run(work: Callable[[T], R], tasks: Iterable[T], budget: Budget) -> list[R]:
                 worker.result()
         finally:
             pending.clear()
+            stop()
     return [results[position] for position in range(len(results))]
+
+
+def run_blocks(work: Callable[[Block], R], tasks: Sequence[Block], budget: Budget) -> list[R]:
+    """As `run`, but the blocks of a tensor that is best read in order stay on one thread."""
+    chains: list[list[Block]] = []
+    for tensor, group in itertools.groupby(tasks, key=lambda block: block.tensor):
+        some = list(group)
+        chains += [some] if all(root.in_order for root in roots(tensor)) else [[block] for block in some]
+    failed = threading.Event()
+
+    def follow(chain: list[Block]) -> list[R]:
+        try:
+            return [work(block) for block in chain if not failed.is_set()]
+        except BaseException:
+            failed.set()
+            raise
+
+    return [result for results in run(follow, chains, budget, failed.set) for result in results]
 
 
 class Target(NamedTuple):
@@ -153,26 +176,61 @@ class Target(NamedTuple):
 def batches(items: Sequence[S], progress: Progress | None) -> Iterator[tuple[list[S], Meter]]:
     """Items that each begin with a block, so few at a time that the host can hold them on their way to a device."""
     meter = Meter(progress, sum(item[0].nbytes for item in items))
-    batch, filled = [], 0
+    batch: list[S] = []
+    filled = 0
     for item in _by_source(items, lambda item: item[0].tensor):
-        batch.append(item)
-        if (filled := filled + item[0].nbytes) >= _STAGED_BYTES:
+        if filled >= _STAGED_BYTES * (2 if batch and item[0].tensor is batch[-1][0].tensor else 1):
             yield batch, meter
             batch, filled = [], 0
+        batch.append(item)
+        filled += item[0].nbytes
     yield batch, meter
 
 
 def fill(targets: Sequence[Target], meter: Meter) -> None:
-    """Read boxes straight into their arrays."""
+    """Read boxes into their arrays. Those that make up a larger box are read as one, in long runs, and dealt out."""
     budget = Budget.of()
+    groups: dict[tuple, list[Target]] = {}
+    for target in targets:
+        groups.setdefault(target.block[:2], []).append(target)
+    takers: dict[Block, list[Target]] = {}
+    for group in groups.values():
+        boxes = [target.block.box for target in group]
+        hull = functools.reduce(Box.hull, boxes)
+        first = group[0].block
+        slowest = first.tensor.order[:1]
+        across = any(
+            box.ranges[axis] != hull.ranges[axis]
+            for box in boxes
+            for axis in range(len(hull.start))
+            if axis not in slowest
+        )
+        together = across and hull.size == sum(box.size for box in boxes)
+        for box, some in [(hull, group)] if together else [(target.block.box, [target]) for target in group]:
+            for piece in first.tensor.pieces(box, budget.block_bytes):
+                takers.setdefault(first._replace(box=piece), []).extend(some)
 
-    def read(target: Target) -> None:
-        target.block.read(target.out)
-        meter.add(target.block.nbytes)
+    def read(block: Block) -> None:
+        (only, *others), box = takers[block], block.box
+        if not others:
+            block.read(only.out[box.within(only.block.box).slices])
+        else:
+            data = block.load()
+            for wanted, out in takers[block]:
+                if (shared := box.overlap(wanted.box)).size:
+                    copy_into(out[shared.within(wanted.box).slices], data[shared.within(box).slices])
+        meter.add(block.nbytes)
 
-    parts = [
-        Target(block._replace(box=box), out[box.within(block.box).slices])
-        for block, out in targets
-        for box in block.tensor.pieces(block.box, budget.block_bytes)
-    ]
-    run(read, parts, budget)
+    run_blocks(read, list(takers), budget)
+
+
+def fewest_runs(tensor: LazyTensor, budget: Budget) -> Shape:
+    """Blocks for a destination that is in C order. If the source is not, one of the two is touched in many runs."""
+
+    def runs(block: Shape, order: Sequence[int]) -> float:
+        last_cut = max((place for place, axis in enumerate(order) if block[axis] < tensor.shape[axis]), default=0)
+        return math.prod(block[axis] for axis in order[:last_cut]) / math.prod(block)
+
+    orders = [tuple(range(len(tensor.shape))), tensor.order]
+    shapes = [block_shape(tensor, budget, order) for order in orders]
+    return min(shapes, key=lambda block: sum(runs(block, order) for order in orders))

@@ -1,22 +1,18 @@
-"""Runs of bytes that tensors are stored in: files, parts of files, and checked or compressed bytes."""
+"""Runs of bytes that tensors are stored in: files, parts of files, and bytes with a checksum."""
 
 import io
 import os
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from stat import S_ISREG
-from typing import Any
 
 from zlib_ng import zlib_ng
 
 from bridge.core import limits
-from bridge.core.errors import BridgeError, Damaged, parsing
+from bridge.core.errors import BridgeError, Damaged
 
 _BUFFER_BYTES = 1 << 20
-_UNPACKED_BYTES = 1 << 18
 
 
 def runs(offsets: Sequence[int], data: memoryview) -> Iterator[tuple[int, memoryview]]:
@@ -88,7 +84,7 @@ class File(Extent):
     def read(self, offsets: Sequence[int], out: memoryview) -> None:
         try:
             with open(self.name, "rb", buffering=0) as file:
-                complete = _pread(file.fileno(), offsets, out)
+                complete = pread(file.fileno(), offsets, out)
                 stat = os.fstat(file.fileno())
         except OSError as error:
             raise BridgeError(f"{self.name} cannot be read: {error.strerror}.") from error
@@ -98,7 +94,7 @@ class File(Extent):
             raise Damaged(self.name, "it ends too early")
 
 
-def _pread(descriptor: int, offsets: Sequence[int], out: memoryview) -> bool:
+def pread(descriptor: int, offsets: Sequence[int], out: memoryview) -> bool:
     for offset, run in runs(offsets, out):
         while run:
             if not (count := os.preadv(descriptor, [run], offset)):
@@ -131,6 +127,23 @@ class Window(Extent):
 
     def read(self, offsets: Sequence[int], out: memoryview) -> None:
         self.base.read([self.offset + offset for offset in offsets], out)
+
+
+class Framed(Window):
+    """Bytes whose two ends are read at once and kept, since a small zip's parser asks for them a dozen times."""
+
+    _END_BYTES = 1536
+
+    def __init__(self, base: Extent) -> None:
+        super().__init__(base, 0, base.size)
+        length = min(self._END_BYTES, base.size)
+        self._ends = {start: base.take(start, length) for start in dict.fromkeys((0, base.size - length))}
+
+    def take(self, offset: int = 0, size: int | None = None) -> bytes:
+        for start, data in self._ends.items():
+            if size is not None and start <= offset <= offset + size <= start + len(data):
+                return data[offset - start : offset - start + size]
+        return self.base.take(offset, size)
 
 
 class Checked(Extent):
@@ -185,85 +198,3 @@ class Stream(io.RawIOBase):
         data = self.extent.take(self._position, left if size < 0 else min(size, left)) if left else b""
         self._position += len(data)
         return data
-
-
-class _Spill:
-    """A nameless temporary file with the unpacked chunks of one tensor."""
-
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self.places: dict[Extent, tuple[int, int]] = {}
-        self.lock = threading.Lock()
-
-    def __del__(self) -> None:
-        self.file.close()
-
-
-@lru_cache(maxsize=8)
-def _spill(owner: object) -> _Spill:
-    return _Spill()
-
-
-def release_spills() -> None:
-    _spill.cache_clear()
-
-
-class Unpacked(Extent):
-    """Compressed bytes. Read whole, they are unpacked straight into place; read in parts, by way of a temporary file.
-
-    So a chunk of any size is unpacked once, in constant memory. Chunks with one `owner` share a temporary file.
-    """
-
-    def __init__(self, name: str, unpack: Callable[[], Any], size: int | None, owner: object) -> None:
-        self.name, self._unpack, self._owner, self._limit = name, unpack, owner, size
-        self.size = self._place(_spill(owner))[1] if size is None else size
-
-    def _place(self, spill: _Spill) -> tuple[int, int]:
-        with spill.lock:
-            if self not in spill.places:
-                start = end = spill.file.seek(0, os.SEEK_END)
-                for data in self._blocks():
-                    try:
-                        pwrite(spill.file.fileno(), [end], data)
-                    except OSError as error:
-                        raise BridgeError(
-                            f"{self.name} cannot be unpacked in {tempfile.gettempdir()}: {error.strerror}. "
-                            "Set TMPDIR to a disk with room for the largest tensors."
-                        ) from error
-                    end += len(data)
-                spill.places[self] = start, end - start
-            return spill.places[self]
-
-    def _blocks(self) -> Iterator[memoryview]:
-        buffer, total = memoryview(bytearray(_UNPACKED_BYTES)), 0
-        stream: Any
-        with parsing(self.name), self._unpack() as stream:
-            while count := stream.readinto(buffer):
-                total += count
-                if self._limit is not None and total > self._limit:
-                    break
-                yield buffer[:count]
-        if self._limit not in (None, total):
-            raise Damaged(self.name, f"a compressed chunk does not unpack to its {self._limit:,} bytes")
-
-    def read(self, offsets: Sequence[int], out: memoryview) -> None:
-        if list(offsets) == [0] and len(out) == self._limit:
-            for data in self._blocks():
-                out[: len(data)], out = data, out[len(data) :]
-        else:
-            spill = _spill(self._owner)
-            start, _ = self._place(spill)
-            _pread(spill.file.fileno(), [start + offset for offset in offsets], out)
-
-    def scan(self) -> Iterator[memoryview]:
-        return self._blocks()
-
-
-def unzstd(packed: Extent, size: int | None, owner: object) -> Extent:
-    import zstandard
-
-    def unpack() -> Any:
-        stream: Any = Stream(packed)
-        return zstandard.ZstdDecompressor().stream_reader(stream, read_size=_UNPACKED_BYTES, read_across_frames=True)
-
-    return Unpacked(packed.name, unpack, size, owner)

@@ -24,6 +24,7 @@ class LazyTensor:
     live: Any = None  # the torch or JAX object that it stands for, if it is in memory
     sharding = ""  # how it is spread over chunks or devices, in words
     abstract = False
+    in_order = False  # whether it is much cheaper to read from start to end, as compressed chunks are
     spread = False  # whether parts of it are on other ranks
 
     def __init__(self, shape: Sequence[int], dtype: np.dtype) -> None:
@@ -34,7 +35,7 @@ class LazyTensor:
             raise ValueError(f"{str(shape)[:100]} is not the shape of a tensor")
 
     def __repr__(self) -> str:
-        return f"{dtypes.NAMES[self.dtype]}{list(self.shape)}"
+        return f"{dtypes.name_of(self.dtype)}{list(self.shape)}"
 
     @property
     def nbytes(self) -> int:

@@ -29,6 +29,8 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
     """The keys and children of a container, or None for a leaf."""
     if isinstance(node, Mapping):
         return list(node.items())
+    if not isinstance(node, list | tuple):
+        return None
     if is_namedtuple(node):
         return list(zip(node._fields, node, strict=True))
     if isinstance(node, list) or type(node) is tuple:

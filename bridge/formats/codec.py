@@ -40,14 +40,14 @@ def encode(tree: Any, stored_as: Callable[[Path], str | None]) -> Any:
         if isinstance(node, LazyTensor):
             name = None if path is None else stored_as(path)
             number = numbers.setdefault(node, len(numbers))  # equal for tied tensors
-            spec = {"tensor": number, "dtype": dtypes.NAMES[node.dtype], "shape": node.shape, "role": node.role}
+            spec = {"tensor": number, "dtype": dtypes.name_of(node.dtype), "shape": node.shape, "role": node.role}
             return spec | (
                 {"name": name} if name is not None else {} if node.abstract else {"data": _text(node.load().tobytes())}
             )
         if isinstance(node, Pickled):
             return {"object": node.name, "recipe": put((node.args, node.state, node.items, node.called))}
         if isinstance(node, np.generic):
-            return {"numpy": dtypes.NAMES[node.dtype], "data": _text(node.tobytes())}
+            return {"numpy": dtypes.name_of(node.dtype), "data": _text(node.tobytes())}
         if isinstance(node, bytes | bytearray):
             return {type(node).__name__: _text(node)}
         if isinstance(node, float) and not math.isfinite(node):
@@ -68,7 +68,7 @@ def decode(data: Any, fetch: Callable[[str, LazyTensor], LazyTensor]) -> Any:
             case {"tuple": items}:
                 return tuple(map(get, items))
             case {"tensor": number, "dtype": dtype, "shape": shape, "role": role}:
-                tensor: LazyTensor = Abstract(shape, dtypes.BY_NAME[dtype])
+                tensor: LazyTensor = Abstract(shape, dtypes.by_name(dtype))
                 if "name" in node:
                     tensor = fetch(node["name"], tensor)
                 elif "data" in node:
@@ -77,7 +77,7 @@ def decode(data: Any, fetch: Callable[[str, LazyTensor], LazyTensor]) -> Any:
             case {"object": name, "recipe": recipe} if name in HARMLESS:
                 return Pickled(name, *get(recipe))
             case {"numpy": dtype, "data": text}:
-                return np.frombuffer(base64.b64decode(text), dtypes.BY_NAME[dtype])[0]
+                return np.frombuffer(base64.b64decode(text), dtypes.by_name(dtype))[0]
             case {"bytes": text}:
                 return base64.b64decode(text)
             case {"bytearray": text}:

@@ -12,7 +12,7 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.errors import BridgeError, Damaged, Unfinished, parsing
-from bridge.core.executor import Block, Budget, block_shape
+from bridge.core.executor import Block, Budget, fewest_runs
 from bridge.core.extents import Checked, Extent, File, Window
 from bridge.core.stored import Stored
 from bridge.core.tensor import LazyTensor
@@ -28,7 +28,7 @@ INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
 _HEADER_BYTES = 10**8  # the stock reader's limit
 _METADATA = "__metadata__"
-_DTYPES = {code: dtype for dtype, code in dtypes.SAFETENSORS.items()}
+_DTYPES = {code: name for name, code in dtypes.SAFETENSORS.items()}
 
 
 def _header(file: Extent) -> tuple[dict[str, Any], dict[str, str], Extent]:
@@ -58,7 +58,7 @@ def _tensors(file: Extent, manifest: Manifest) -> dict[str, Any]:
             if entry["dtype"] not in _DTYPES:
                 tensors[name] = Refused(f"has the dtype {entry['dtype']}, which is not supported")
             else:
-                tensors[name] = Stored(extent, entry["shape"], _DTYPES[entry["dtype"]])
+                tensors[name] = Stored(extent, entry["shape"], dtypes.by_name(_DTYPES[entry["dtype"]]))
             if start != end or getattr(tensors[name], "nbytes", extent.size) != extent.size:
                 raise Damaged(file.name, f"{name} does not fill the space between its neighbours")
             end = stop
@@ -118,7 +118,7 @@ class SafetensorsWriter(Writer):
                     filled = 0
                 filled += tensor.nbytes
                 self.tensors[names[path]] = shards[-1][names[path]] = tensor
-                self.shapes[names[path]] = block_shape(tensor, budget, range(len(tensor.shape)))
+                self.shapes[names[path]] = fewest_runs(tensor, budget)
 
         # The widest dtypes go first, so that every tensor is aligned with no gaps, which the format forbids.
         self._files = {
@@ -140,7 +140,11 @@ class SafetensorsWriter(Writer):
         at = 0
         for name, tensor in shard.items():
             span = [at, at := at + tensor.nbytes]
-            header[name] = {"dtype": dtypes.SAFETENSORS[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+            header[name] = {
+                "dtype": dtypes.SAFETENSORS[dtypes.name_of(tensor.dtype)],
+                "shape": tensor.shape,
+                "data_offsets": span,
+            }
         text = json.dumps(header, separators=(",", ":")).encode()
         if len(text) > _HEADER_BYTES:
             raise BridgeError("The values that are not tensors overflow a safetensors header. Exclude the largest.")

@@ -28,7 +28,7 @@ def into_torch(
     """With `in_place`, the tensors of `like` are filled, and returned."""
     if mesh is not None and not isinstance(mesh, dist.DeviceMesh):
         raise InvalidType(f"to_torch's mesh is the destination's, a DeviceMesh, and not a {type(mesh).__name__}.")
-    tensors = team.local(lambda: tensors_of(planned.tree, dtypes.IN_TORCH.values(), "torch"))
+    tensors = team.local(lambda: tensors_of(planned.tree, dtypes.IN_TORCH, "torch"))
     devices = None
     if any(_needs_jax(tensor, copy) for _, tensor in tensors.values()):
         from bridge.interop.devices import Devices

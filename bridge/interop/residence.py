@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from bridge.core import dtypes
 from bridge.core.errors import Problems
 from bridge.core.tensor import LazyTensor, roots
@@ -23,7 +21,7 @@ def is_on_devices(tensor: LazyTensor) -> bool:
     return any(map(is_remote, roots(tensor)))
 
 
-def tensors_of(tree: Any, available: Collection[np.dtype], framework: str) -> dict[Path, tuple[str, LazyTensor]]:
+def tensors_of(tree: Any, available: Collection[str], framework: str) -> dict[Path, tuple[str, LazyTensor]]:
     """Each tensor with its name, once it is certain that all have values in a dtype that the framework has."""
     entries, problems = flatten(tree), Problems()
     found = {
@@ -32,7 +30,7 @@ def tensors_of(tree: Any, available: Collection[np.dtype], framework: str) -> di
     for name, tensor in found.values():
         if any(root.abstract for root in roots(tensor)):
             problems.add(name, "it is abstract or on the meta device, so it has no values. Exclude it.")
-        elif tensor.dtype not in available:
-            problems.add(name, f"{framework} has no {dtypes.NAMES[tensor.dtype]}. Exclude it.")
+        elif dtypes.name_of(tensor.dtype) not in available:
+            problems.add(name, f"{framework} has no {dtypes.name_of(tensor.dtype)}. Exclude it.")
     problems.raise_any("Nothing was converted.")
     return found

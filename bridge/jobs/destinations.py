@@ -29,7 +29,7 @@ from bridge.jobs.sources import Source
 from bridge.mapping.planner import Planned
 
 _BY_SUFFIX = dict.fromkeys(SUFFIXES, "torch") | {".safetensors": "safetensors", ".dcp": "dcp", ".orbax": "orbax"}
-_DTYPES = {"safetensors": dtypes.SAFETENSORS, "dcp": dtypes.IN_TORCH.values(), "torch": dtypes.IN_TORCH.values()}
+_DTYPES = {"safetensors": dtypes.SAFETENSORS, "dcp": dtypes.IN_TORCH, "torch": dtypes.IN_TORCH}
 
 
 def format_for(source: Source, like: Source | None, to: str | None, suffix: str = "") -> str:
@@ -128,15 +128,17 @@ def storable(tree: Any, format: str | None) -> Any:
         ):
             problems.add(name, f"its key is no plain value. {remedy}")
         if not isinstance(leaf, LazyTensor):
-            is_plain = children(leaf) is not None or (isinstance(leaf, np.generic) and leaf.dtype in dtypes.NAMES)
+            is_plain = children(leaf) is not None or (
+                isinstance(leaf, np.generic) and dtypes.name_of(leaf.dtype) in dtypes.IN_JAX
+            )
             if isinstance(leaf := leaf if is_plain else recipe(leaf), Refused):
                 problems.add(name, f"it {leaf.reason}. {remedy}")
         elif format is None:
             inline[name] = 0 if leaf.abstract else leaf.nbytes
         elif leaf.abstract:
             problems.add(name, f"it is abstract or on the meta device, so it has no values. {remedy}")
-        elif leaf.dtype not in _DTYPES.get(format, dtypes.NAMES):
-            problems.add(name, f"{format} has no {dtypes.NAMES[leaf.dtype]}. Choose another format. Or: {remedy}")
+        elif dtypes.name_of(leaf.dtype) not in _DTYPES.get(format, dtypes.IN_JAX):
+            problems.add(name, f"{format} has no {dtypes.name_of(leaf.dtype)}. Choose another format. Or: {remedy}")
         return leaf
 
     flatten(tree)  # checks the depth before `_as_stored` recurses

@@ -24,7 +24,7 @@ def summarise(source: Source) -> Summary:
     items: dict[Path, Item] = {}
     for path, leaf in entries.items():
         if isinstance(leaf, LazyTensor):
-            items[path] = Item(dotted(path), leaf.shape, dtypes.NAMES[leaf.dtype], leaf.nbytes, leaf.sharding)
+            items[path] = Item(dotted(path), leaf.shape, dtypes.name_of(leaf.dtype), leaf.nbytes, leaf.sharding)
             continue
         if path and isinstance(path[-1], Index) and path[:-1] not in special:  # a list of plain values is one entry
             siblings = branch(source.tree, path[:-1])

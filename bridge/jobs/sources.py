@@ -123,7 +123,7 @@ def _lazy_array(leaf: Any) -> LazyTensor | Refused:
 
         return lazy(leaf)
     array = leaf if leaf.dtype.isnative else leaf.astype(leaf.dtype.newbyteorder("="))
-    if array.dtype not in dtypes.NAMES or np.ma.is_masked(leaf):
+    if dtypes.name_of(array.dtype) not in dtypes.IN_JAX or np.ma.is_masked(leaf):
         return Refused(f"is a NumPy array of dtype {leaf.dtype}, or with a mask, which is not supported")
     tensor = Resident(np.asarray(array))
     tensor.live = leaf

@@ -11,11 +11,12 @@ from bridge.core import executor
 from bridge.core.dtypes import bits
 from bridge.core.errors import BridgeError, InvalidValue
 from bridge.core.executor import Block, Budget, Meter, Progress
-from bridge.core.extents import Extent, release_spills
+from bridge.core.extents import Extent
 from bridge.core.stored import Stored
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor, Mosaic
 from bridge.core.tree import dotted, flatten, is_empty
+from bridge.core.unpacking import release_workspaces
 from bridge.core.values import Refused
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.codec import same_value
@@ -117,7 +118,7 @@ def compare(expected: Any, actual: Any, options: Options, progress: Progress | N
 
     found = {
         block.name: fault
-        for block, fault in reversed(list(zip(blocks, executor.run(check, blocks, budget), strict=True)))
+        for block, fault in reversed(list(zip(blocks, executor.run_blocks(check, blocks, budget), strict=True)))
         if fault
     }
     return faults + list(reversed(found.values()))
@@ -140,7 +141,7 @@ def verify(given: Any, converted: Any, like: Any, options: Options, progress: Pr
             )
             faults, notes = compare(expected, actual, options, progress), []
     finally:
-        release_spills()
+        release_workspaces()
     tensors = [leaf for leaf in flatten(subject.tree).values() if isinstance(leaf, LazyTensor)]
     format = subject.checkpoint.format if subject.checkpoint else "memory"
     amount = len(tensors), sum(tensor.nbytes for tensor in tensors), time.perf_counter() - started

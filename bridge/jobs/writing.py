@@ -9,10 +9,10 @@ from bridge.core import executor
 from bridge.core.dtypes import raw
 from bridge.core.errors import BridgeError
 from bridge.core.executor import Block, Meter, Progress
-from bridge.core.extents import release_spills
 from bridge.core.spread import Spread, shards_needed
 from bridge.core.team import Team
 from bridge.core.tensor import roots
+from bridge.core.unpacking import release_workspaces
 from bridge.formats.checkpoint import Receipt, Writer
 from bridge.formats.staging import Staging
 from bridge.jobs.sharing import shares
@@ -74,7 +74,7 @@ def write(
             meter.add(block.nbytes)
             return receipt
 
-        receipts.extend(executor.run(write_one, some, writer.budget))
+        receipts.extend(executor.run_blocks(write_one, some, writer.budget))
 
     @_writing_to(destination)
     def commit() -> None:
@@ -98,6 +98,6 @@ def write(
         everyone = team.exchange(receipts)
         team.leader(commit)
     finally:
-        release_spills()
+        release_workspaces()
         for staging in staged:
             staging.close()

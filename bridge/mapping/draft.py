@@ -18,7 +18,7 @@ NUMBERS = (bool, int, float, np.generic)
 def entry(source: str | None, destination: str | None, status: str, value: Any, **details: str) -> Entry:
     if not isinstance(value, LazyTensor):
         return Entry(source, destination, status, **details)  # type: ignore[arg-type]
-    return Entry(source, destination, status, value.shape, dtypes.NAMES[value.dtype], value.nbytes, **details)
+    return Entry(source, destination, status, value.shape, dtypes.name_of(value.dtype), value.nbytes, **details)
 
 
 def number(leaf: Any) -> Any:
@@ -88,9 +88,9 @@ class Draft:
                     return self._refuse(path, f"the source is {value!r}, and like is {wanted!r}.")
                 if not dtypes.holds_all(target, natural) and not (target == self.dtype and dtypes.is_float(natural)):
                     remedy = (
-                        f"Pass dtype={dtypes.NAMES[target]} to round them" if dtypes.is_float(target) else "Skip it"
+                        f"Pass dtype={dtypes.name_of(target)} to round them" if dtypes.is_float(target) else "Skip it"
                     )
-                    fault = f"{name}: its {dtypes.NAMES[natural]} values do not fit like's {dtypes.NAMES[target]}. {remedy}, or widen like."
+                    fault = f"{name}: its {dtypes.name_of(natural)} values do not fit like's {dtypes.name_of(target)}. {remedy}, or widen like."
             elif self.dtype is not None and in_model and dtypes.is_float(natural):
                 target = self.dtype
             role = wanted.role if isinstance(wanted, LazyTensor) else value.role

@@ -80,11 +80,11 @@ def make_plan(tree: Any, request: Request) -> Planned:
 
 def _check_dtype(crossing: Crossing) -> None:
     draft, dtype = crossing.draft, crossing.request.dtype
-    if dtype is not None and not any(row.dtype == dtypes.NAMES[dtype] for row in draft.entries if row.destination):
+    if dtype is not None and not any(row.dtype == dtypes.name_of(dtype) for row in draft.entries if row.destination):
         if draft.like is None:
             fault = "it casts the model's floating-point tensors, and the selection has none."
         else:
-            fault = f"like decides the dtypes, and has no {dtypes.NAMES[dtype]} tensor. Change like, or drop dtype."
+            fault = f"like decides the dtypes, and has no {dtypes.name_of(dtype)} tensor. Change like, or drop dtype."
         draft.problems.add("dtype", fault)
 
 

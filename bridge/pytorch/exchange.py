@@ -39,6 +39,18 @@ class _Route(NamedTuple):
     inside_wanted: tuple
 
 
+def _cuts(piece: Box, whole: Box) -> tuple:
+    """The arguments of `narrow`, for each axis along which `piece` is less than `whole`."""
+    inside = piece.within(whole)
+    return tuple((axis, inside.start[axis], size) for axis, size in enumerate(inside.shape) if size < whole.shape[axis])
+
+
+def _part(tensor: torch.Tensor, cuts: tuple) -> torch.Tensor:
+    for cut in cuts:
+        tensor = tensor.narrow(*cut)
+    return tensor
+
+
 @lru_cache(maxsize=4096)
 def _routes(holders: Holders, wanted: Wanted, window: Box, rank: int) -> tuple[list[_Route], ...]:
     """What `rank` copies, sends and receives. A receiver is served by the replica that it belongs to."""
@@ -49,7 +61,7 @@ def _routes(holders: Holders, wanted: Wanted, window: Box, rank: int) -> tuple[l
             sender = receiver if receiver in ranks else ranks[replica.get(receiver, 0) % len(ranks)]
             if rank in (sender, receiver) and (piece := held.overlap(box).overlap(window)).size:
                 peer = sender if rank == receiver else receiver
-                route = _Route(peer, held, piece.within(held).slices, box, piece.within(box).slices)
+                route = _Route(peer, held, _cuts(piece, held), box, _cuts(piece, box))
                 (copies if sender == receiver else sends if rank == sender else receives).append(route)
     return copies, sends, receives
 
@@ -90,18 +102,20 @@ class _Round:
         self.operations: list[tuple[Any, torch.Tensor, int]] = []
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # from this rank's own shards
         self.arrivals: list[tuple[torch.Tensor, torch.Tensor]] = []  # from buffers, once they are received
-        self._outgoing: dict[tuple[int, int], list[torch.Tensor]] = {}
-        self._incoming: dict[tuple[int, int], list[torch.Tensor]] = {}
+        self._outgoing: dict[tuple[int, str], list[torch.Tensor]] = {}
+        self._incoming: dict[tuple[int, str], list[torch.Tensor]] = {}
 
     def send(self, peer: int, piece: torch.Tensor) -> None:
         if piece.nbytes < _PACKED_BYTES:
-            self._outgoing.setdefault((peer, piece.itemsize), []).append(piece.reshape(-1).to(self.wire))
+            self._outgoing.setdefault((peer, str(piece.dtype)), []).append(
+                piece.reshape(-1) if piece.device == self.wire else piece.reshape(-1).to(self.wire)
+            )
         else:
             self.operations.append((dist.isend, as_bytes(piece).to(self.wire), peer))
 
     def receive(self, peer: int, place: torch.Tensor) -> None:
         if place.nbytes < _PACKED_BYTES:
-            self._incoming.setdefault((peer, place.itemsize), []).append(place)
+            self._incoming.setdefault((peer, str(place.dtype)), []).append(place)
             return
         if place.device != self.wire or not place.is_contiguous():
             self.arrivals.append((place, place := torch.empty(place.shape, dtype=place.dtype, device=self.wire)))
@@ -157,13 +171,14 @@ def exchange(orders: Sequence[Order], team: Team) -> list[dict[Box, torch.Tensor
         for number, window in batch:
             (shards, wanted, _), result = orders[number], results[number]
             copies, sends, receives = _routes(shards.holders, wanted, window, rank)
+            places = {box: as_bits(tensor) for box, tensor in result.items()}
             for route in copies:
-                piece = as_bits(shards.local[route.held])[route.inside_held]
-                this.copies.append((as_bits(result[route.wanted])[route.inside_wanted], piece))
+                piece = _part(as_bits(shards.local[route.held]), route.inside_held)
+                this.copies.append((_part(places[route.wanted], route.inside_wanted), piece))
             for route in sends:
-                this.send(route.peer, as_bits(shards.local[route.held])[route.inside_held])
+                this.send(route.peer, _part(as_bits(shards.local[route.held]), route.inside_held))
             for route in receives:
-                this.receive(route.peer, as_bits(result[route.wanted])[route.inside_wanted])
+                this.receive(route.peer, _part(places[route.wanted], route.inside_wanted))
         this.pack()
         return this
 

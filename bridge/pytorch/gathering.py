@@ -1,5 +1,6 @@
 """Whole tensors from sharded ones."""
 
+import copy
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,14 +9,16 @@ import torch
 import torch.distributed as dist
 
 from bridge.core.box import Box
+from bridge.core.collector import paused_collector
 from bridge.core.errors import InvalidValue
-from bridge.core.tree import PLAIN, children, dotted, flatten, is_instance, labels, map_state, unknown_leaf
+from bridge.core.tree import PLAIN, children, dotted, flatten, is_instance, labels, unknown_leaf, walk
 from bridge.pytorch.exchange import Order, exchange
 from bridge.pytorch.opening import ties
 from bridge.pytorch.shards import SHARDED, Shards, examine, team_for
 from bridge.pytorch.teams import own_rank
 
 
+@paused_collector()
 def gather(state: Any, *, cpu_offload: bool = False, ranks_only: Iterable[int] = (), group: Any = None) -> Any:
     """`state` with every DTensor and ShardedTensor made whole. Every rank that holds a shard must call it.
 
@@ -26,7 +29,7 @@ def gather(state: Any, *, cpu_offload: bool = False, ranks_only: Iterable[int] =
     names = labels(entries)
     sharded = {names[path]: leaf for path, leaf in entries.items() if isinstance(leaf, SHARDED)}
     team = team_for(sharded.values(), reach="shards")
-    wants = False
+    rank, wants = own_rank(), False
 
     def check() -> dict[str, str]:
         nonlocal wants
@@ -44,31 +47,31 @@ def gather(state: Any, *, cpu_offload: bool = False, ranks_only: Iterable[int] =
     shards = examine(sharded, team, check)
     originals = ties(sharded, team)
     chosen = sorted(set(originals.values()))
-    outside = {name for name in chosen if (layout := shards[name].layout) and layout.holding(own_rank()) is None}
+    outside = {name for name in chosen if (layout := shards[name].layout) and rank not in layout.grid.coordinates()}
     if wants and outside and team.size == 1:
-        raise InvalidValue(
-            f"{min(outside)} is on a mesh without rank {own_rank()}. Leave this rank out with ranks_only."
-        )
+        raise InvalidValue(f"{min(outside)} is on a mesh without rank {rank}. Leave this rank out with ranks_only.")
     answers = dict(zip(team.members, team.exchange((wants, outside)), strict=True))
+
+    cpu = torch.device("cpu")
 
     def order(name: str, found: Shards) -> Order:
         box, ranks = Box.whole(found.shape), found.layout.grid.coordinates() if found.layout else answers
         wanted = tuple(
-            (rank, box) for rank, (eager, out) in answers.items() if eager and (rank in ranks or name in out)
+            (peer, box) for peer, (eager, out) in answers.items() if eager and (peer in ranks or name in out)
         )
-        return Order(found, wanted, torch.device("cpu") if cpu_offload else found.device)
+        return Order(found, wanted, cpu if cpu_offload else found.device)
 
     results = dict(zip(chosen, exchange([order(name, shards[name]) for name in chosen], team), strict=True))
     if not wants:
         return {} if isinstance(state, Mapping) else None
     made = {id(leaf): next(iter(results[originals[name]].values())) for name, leaf in sharded.items()}
 
-    def whole(leaf: Any) -> Any:
+    def whole(_: object, leaf: Any) -> Any:
         if cpu_offload and isinstance(leaf, torch.Tensor) and id(leaf) not in made:
             made[id(leaf)] = leaf.cpu()
-        return made.get(id(leaf), leaf)
+        return made[id(leaf)] if id(leaf) in made else copy.copy(leaf) if children(leaf) == [] else leaf
 
-    return map_state(whole, state)
+    return walk(whole, state)
 
 
 def _is_meta(tensor: Any) -> bool:

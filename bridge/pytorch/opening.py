@@ -1,5 +1,6 @@
 """Live torch state as lazy tensors."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,21 +38,29 @@ def data_of(tensor: LazyTensor) -> Any:
     return resolved(tensor.live) if isinstance(tensor, TorchTensor) else None
 
 
-def _identity(tensor: Any) -> Any:
-    """Equal for tied tensors, even once `state_dict` has detached them."""
-    if isinstance(tensor, internals.ShardedTensor):
-        return id(tensor)
-    local = internals.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided or not local.data_ptr():
-        return id(tensor)
-    view = local.data_ptr(), local.dtype, local.device, local.shape, local.stride(), local.is_conj(), local.is_neg()
-    return (*view, tensor.shape, getattr(tensor, "placements", None))
+def _identities(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Values that are equal for tied tensors, even once `state_dict` has detached them."""
+    local = {name: internals.local_tensor(t) if isinstance(t, DTensor) else t for name, t in tensors.items()}
+    is_plain = {
+        name: type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout == torch.strided for name, t in local.items()
+    }
+    pointers = {name: is_plain[name] and tensor.data_ptr() for name, tensor in local.items()}
+    uses = Counter(pointers.values())
+
+    def identity(name: str) -> Any:
+        tensor, data = tensors[name], local[name]
+        if not pointers[name] or uses[pointers[name]] == 1:
+            return id(tensor)
+        view = pointers[name], data.dtype, data.device, data.shape, data.stride(), data.is_conj(), data.is_neg()
+        return (*view, tensor.shape, getattr(tensor, "placements", None))
+
+    return {name: identity(name) for name in sorted(tensors)}
 
 
 def ties(tensors: Mapping[str, Any], team: Team) -> dict[str, str]:
     """For each name, the first that is the same tensor on every rank where it can be told. An empty shard cannot."""
     first: dict[Any, str] = {}
-    mine = {name: first.setdefault(_identity(tensors[name]), name) for name in sorted(tensors)}
+    mine = {name: first.setdefault(identity, name) for name, identity in _identities(tensors).items()}
     mute = {name for name, t in tensors.items() if isinstance(t, DTensor) and not internals.local_tensor(t).numel()}
     reports = team.exchange(({name: to for name, to in mine.items() if to != name}, mute))
     claims = {name: to for found, _ in reports for name, to in found.items()}

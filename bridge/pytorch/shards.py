@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from bridge.pytorch.tensors import resolved
 SHARDED = (DTensor, ShardedTensor)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Shards:
     shape: Shape
     dtype: torch.dtype
@@ -35,7 +36,12 @@ class Shards:
 
 
 def layout_of(tensor: DTensor) -> Layout:
-    return Layout(tuple(tensor.shape), grid_of(tensor.device_mesh), cuts_of(tensor.placements, tensor.ndim))
+    return _layout(tensor.shape, grid_of(tensor.device_mesh), tensor.placements)
+
+
+@lru_cache(maxsize=4096)
+def _layout(shape: Shape, grid: Grid, placements: tuple) -> Layout:
+    return Layout(tuple(shape), grid, cuts_of(placements, len(shape)))
 
 
 def team_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> Team:
@@ -47,13 +53,19 @@ def team_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> T
     if group is not None:
         return GroupTeam(group)
     rank, meshes, groups, spans = own_rank(), {}, [], set()
+    kinds: dict[tuple, Any] = {}
     for leaf in leaves:
-        if isinstance(leaf, ShardedTensor):
+        if isinstance(leaf, DTensor):
+            kinds[id(leaf.device_mesh), reach == "shards" and leaf.placements] = leaf
+        elif isinstance(leaf, ShardedTensor):
             groups.append(internals.group_of(leaf))
-        elif isinstance(mesh := leaf.device_mesh if isinstance(leaf, DTensor) else leaf, dist.DeviceMesh):
-            meshes[id(mesh)] = mesh
-            whole = reach != "shards" or mesh is leaf or any(placement.is_partial() for placement in leaf.placements)
-            spans.add(grid_of(mesh).ranks if whole else layout_of(leaf).shard_group(rank))
+        elif isinstance(leaf, dist.DeviceMesh):
+            kinds[id(leaf), False] = leaf
+    for (_, placements), leaf in kinds.items():
+        mesh = getattr(leaf, "device_mesh", leaf)
+        meshes[id(mesh)] = mesh
+        whole = not placements or any(placement.is_partial() for placement in placements)
+        spans.add(grid_of(mesh).ranks if whole else layout_of(leaf).shard_group(rank))
     spans |= {tuple(dist.get_process_group_ranks(group)) for group in set(groups)}
     ranks = {member for span in spans for member in span}
     if reach == "root" or len(ranks) > max(map(len, spans), default=0):  # slices that cross differ from rank to rank
@@ -82,7 +94,7 @@ def examine(
                 facts[name] = list(_local_shards(tensor))
                 continue
             layout = layouts[name] = layout_of(tensor)
-            partial = [placement for placement in tensor.placements if placement.is_partial()]
+            partial = None in layout.cuts and [placement for placement in tensor.placements if placement.is_partial()]
             view[name] = f"DTensor {tensor.dtype} {layout.shape} {layout}{f' {partial}' if partial else ''}"
             try:
                 layout.grid.check()
@@ -90,7 +102,7 @@ def examine(
                     found = tuple(internals.local_tensor(tensor).shape)
                     if layout.is_ambiguous():
                         facts[name] = at, found
-                    else:
+                    elif found != getattr(layout.holding(rank), "shape", None):
                         is_nested(layout.shape, layout.grid.shape, layout.cuts, {at: found})
             except InvalidValue as error:
                 raise InvalidValue(f"{name}: {error}. Pass shape and stride to DTensor.from_local.") from None
@@ -105,19 +117,19 @@ def examine(
             if isinstance(tensor, ShardedTensor):
                 found[id(tensor)] = _of_sharded(name, tensor, facts)
             else:
-                found[id(tensor)] = _of_dtensor(name, tensor, layouts[name], list(facts.values()))
+                found[id(tensor)] = _of_dtensor(name, tensor, layouts[name], rank, list(facts.values()))
     return {name: found[id(tensor)] for name, tensor in tensors.items()}
 
 
-def _of_dtensor(name: str, tensor: DTensor, layout: Layout, shapes: list[tuple[Shape, Shape]]) -> Shards:
+def _of_dtensor(name: str, tensor: DTensor, layout: Layout, rank: int, shapes: list[tuple[Shape, Shape]]) -> Shards:
     if shapes:
         try:
             layout = layout._replace(nested=is_nested(layout.shape, layout.grid.shape, layout.cuts, dict(shapes)))
         except InvalidValue as error:
             raise InvalidValue(f"{name}: {error}.") from None
-    if any(placement.is_partial() for placement in tensor.placements):
+    if None in layout.cuts and any(placement.is_partial() for placement in tensor.placements):
         tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
-    local, shard = resolved(internals.local_tensor(tensor)), layout.holding(own_rank())
+    local, shard = resolved(internals.local_tensor(tensor)), layout.holding(rank)
     boxes = shard.boxes if shard else ()
     pieces = {box: local if len(boxes) == 1 else local[inside.slices] for inside, box in boxes}
     return Shards(layout.shape, local.dtype, local.device, layout.holders(), pieces, layout, layout.grid.ranks[0])

@@ -9,24 +9,27 @@ from bridge.core.copying import copy_into
 from bridge.core.tensor import LazyTensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ORDINARY = {*_INTEGERS.values(), torch.float32, torch.float64, torch.complex128}
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype | None:
-    return dtypes.IN_TORCH.get(str(dtype).removeprefix("torch."))
+    return dtypes.from_torch(dtype)
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
-    return getattr(torch, dtypes.NAMES[dtype])
+    return getattr(torch, dtypes.name_of(dtype))
 
 
 def resolved(tensor: torch.Tensor) -> torch.Tensor:
     """The values themselves: without autograd, and without the lazy flags that DLPack and views would drop."""
-    return tensor.detach().resolve_conj().resolve_neg()
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        return tensor.detach().resolve_conj().resolve_neg()
+    return tensor
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A view as integers, which every back end can copy."""
-    return tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+    """A view as integers, if the dtype is one that some back end may fail to copy."""
+    return tensor if tensor.dtype in _ORDINARY else tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -65,7 +65,7 @@ def lazy(leaf: Any) -> Any:
             if isinstance(leaf, jax.Array)
             else jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
         )
-    if data.dtype not in dtypes.NAMES:
+    if dtypes.name_of(data.dtype) not in dtypes.IN_JAX:
         return Refused(f"has the dtype {data.dtype}, which is not supported")
     if isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, jax.Array) and leaf.is_deleted()):
         return Refused("is a tracer, or an array that was donated or deleted")

@@ -21,7 +21,7 @@ def canonical(name: str, tensor: LazyTensor) -> LazyTensor:
     """With x64 off, JAX has only 32 bits. The values must then fit exactly."""
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(tensor.dtype))
     fault = (
-        f"{name}: its {dtypes.NAMES[tensor.dtype]} values do not fit {dtypes.NAMES[dtype]}, which is all that JAX has "
+        f"{name}: its {dtypes.name_of(tensor.dtype)} values do not fit {dtypes.name_of(dtype)}, which is all that JAX has "
         'with x64 off. Call jax.config.update("jax_enable_x64", True) first, or exclude it.'
     )
     return cast(tensor, dtype, fault)

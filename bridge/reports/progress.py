@@ -15,8 +15,10 @@ _QUIET_SECONDS = 0.5
 def shown(progress: bool | Progress | None) -> Iterator[Progress | None]:
     """The callback for a `progress` argument: its own, a bar if True, and by default a bar in notebooks only."""
     in_notebook = "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
-    if callable(progress) or progress is False or not (progress or in_notebook):
-        yield progress or None  # type: ignore[misc]
+    if callable(progress):
+        yield progress
+    elif progress is False or not (in_notebook or (progress and sys.stderr.isatty())):
+        yield None
     else:
         with (_notebook_bar if in_notebook else _terminal_bar)() as callback:
             yield callback
@@ -29,7 +31,7 @@ def _terminal_bar() -> Iterator[Progress]:
 
     console = Console(stderr=True)
     columns = bars.BarColumn(), bars.DownloadColumn(True), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()
-    with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with bars.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

@@ -12,13 +12,13 @@ rule = [
 
 
 def _llama(options):
-    if not (source := options.disk / "llama").exists():
+    if not (source := options.memory / "llama").exists():
         once(call("inputs.llama", source, ranks=2))
     return source
 
 
 def files(options):
-    """Conversions of a 3 GB FSDP2 + AdamW checkpoint, to tmpfs"""
+    """Conversions of a 3 GB FSDP2 + AdamW checkpoint, on tmpfs"""
     source, out, rules = _llama(options), options.memory / "out", options.disk / "rules.toml"
     rules.write_text(RULES)
     once(call("inputs.many", tiny := options.disk / "tiny", 1))
@@ -43,8 +43,8 @@ def files(options):
     ratio("the time of cp, start-up aside", (ours - start) / copy, "1.5 or less")
     ratio("the time with rules, over that without", moved / ours, "1.5 or less")
 
-    once(call("peers.load_and_save", source, stock := options.disk / "stock"))
-    once(statebridge("convert", source, own := options.disk / "own"))
+    once(call("peers.load_and_save", source, stock := options.memory / "stock"))
+    once(statebridge("convert", source, own := options.memory / "own"))
     back = compare(
         {
             "statebridge, its own Orbax to DCP": statebridge("convert", own, out),

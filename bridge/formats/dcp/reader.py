@@ -1,16 +1,17 @@
 """Opens a DCP folder. An item's own header is read only when its data is."""
 
-import gc
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from bridge.core import dtypes
+from bridge.core.collector import paused_collector
 from bridge.core.errors import BridgeError, Damaged, Unfinished, parsing
-from bridge.core.extents import Extent, Memory, Window, unzstd
+from bridge.core.extents import Extent, Memory, Window
 from bridge.core.tensor import LazyTensor, Mosaic
 from bridge.core.tree import Index, nest
+from bridge.core.unpacking import unzstd
 from bridge.core.values import Refused
 from bridge.formats.checkpoint import Checkpoint, Folder
 from bridge.formats.dcp import CLASSES, METADATA, STORAGE_INFO
@@ -53,6 +54,7 @@ def metadata_files(path: Path) -> list[str]:
     return sorted((file.name for file in path.glob(f"__[0-9]*{METADATA}")), key=lambda name: (len(name), name))
 
 
+@paused_collector()
 def read(path: Path) -> Checkpoint:
     folder = Folder(path)
     manifest = folder.manifest()
@@ -68,7 +70,7 @@ def read(path: Path) -> Checkpoint:
     paths: dict[str, tuple] = {}
     for name in names:
         with parsing(path / name):
-            metadata = _load(folder[name])
+            metadata = inert.load(folder[name].take(), _CLASSES).fields
             for key, entry in metadata["state_dict_metadata"].items():
                 entries.setdefault(key, []).append(entry)
             paths |= metadata.get("planner_data") or {}
@@ -96,16 +98,6 @@ def read(path: Path) -> Checkpoint:
     return Checkpoint(path, "dcp", manifest.restore(tree, stored), stored, manifest)
 
 
-def _load(file: Extent) -> dict[str, Any]:
-    collecting = gc.isenabled()
-    gc.disable()  # collections that find nothing would double the time
-    try:
-        return inert.load(file.take(), _CLASSES).fields
-    finally:
-        if collecting:
-            gc.enable()
-
-
 @lru_cache(maxsize=256)
 def _small_value(data: bytes, name: str) -> Any:
     """A flattened optimizer repeats a dozen hyperparameters for every parameter."""
@@ -119,8 +111,6 @@ def _item(folder: Folder, item: Item, owner: object) -> Extent:
         if transform != "stream.zstd/1":
             raise BridgeError(f"{extent.name} is encoded with {transform!r}. Only zstd can be read.")
         extent = unzstd(extent, None, owner)
-    if extent.take(0, min(4, extent.size)) != archive.ZIP_MAGIC:
-        raise Damaged(extent.name, "an item is no torch.save zip (serialization_format=SAFETENSORS cannot be read)")
     return extent
 
 
@@ -136,7 +126,7 @@ def _entry(
     if len(specs) > 1:
         return Refused("has different shapes or dtypes on different ranks")
     ((dtype_name, shape),) = specs
-    if (dtype := dtypes.IN_TORCH.get(dtype_name.removeprefix("torch."))) is None:
+    if (dtype := dtypes.from_torch(dtype_name)) is None:
         return Refused(f"has the dtype {dtype_name}, which JAX lacks")
     chunks = list(dict.fromkeys(chunk.values for copy in copies for chunk in copy.fields["chunks"]))
     chunks = [(start, size) for start, size in chunks if 0 not in size]

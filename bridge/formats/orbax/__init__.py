@@ -7,6 +7,7 @@ fraction of a second, needs no JAX back end or event loop, and lets any number o
 TREE = "_METADATA"
 STEP = "_CHECKPOINT_METADATA"
 COMMITTED = "commit_success.txt"
+SHARDINGS = "_sharding"
 ARRAYS = "array_metadatas"
 SEQUENCE_KEY, DICT_KEY = 1, 2
 EMPTY = {"None": None, "Dict": {}, "List": [], "Tuple": ()}

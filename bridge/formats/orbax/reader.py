@@ -13,7 +13,7 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Index, dotted, nest
 from bridge.core.values import Refused
 from bridge.formats.checkpoint import Checkpoint, Folder, read_json
-from bridge.formats.orbax import ARRAYS, EMPTY, SEQUENCE_KEY, STEP, TREE, stores, zarr
+from bridge.formats.orbax import ARRAYS, EMPTY, SEQUENCE_KEY, SHARDINGS, STEP, TREE, stores, zarr
 
 _BOOKKEEPING = ("metrics", "descriptor")  # a CheckpointManager's own folders
 
@@ -112,9 +112,9 @@ def _random_keys(folder: Folder) -> dict[str, str]:
 def _shardings(folder: Folder) -> dict[str, str]:
     """How each array was sharded when it was saved, in words."""
     described = {}
-    if "_sharding" in folder:
-        with parsing(folder.path / "_sharding"):
-            for name, text in read_json(folder["_sharding"]).items():
+    if SHARDINGS in folder:
+        with parsing(folder.path / SHARDINGS):
+            for name, text in read_json(folder[SHARDINGS]).items():
                 sharding = json.loads(text)
                 if any(spec := sharding.get("partition_spec", ())):
                     mesh = "×".join(map(str, sharding["shape"]))

@@ -1,5 +1,6 @@
 """Writes an Orbax checkpoint that stock Orbax restores on any machine, with or without a target."""
 
+import base64
 import json
 import re
 import time
@@ -22,12 +23,16 @@ from bridge.core.tree import Index, branch, children, dotted, flatten, is_empty,
 from bridge.formats.checkpoint import Receipt, Writer
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_paths
-from bridge.formats.orbax import ARRAYS, COMMITTED, DICT_KEY, SEQUENCE_KEY, STEP, TREE, stores, zarr
+from bridge.formats.orbax import ARRAYS, COMMITTED, DICT_KEY, SEQUENCE_KEY, SHARDINGS, STEP, TREE, stores, zarr
 
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _FILE_NAME = re.compile(r"[A-Za-z0-9][\w.~-]{0,199}(?<!\.__lock)", re.ASCII)
 _OWN_FILES = (Manifest.FILE, COMMITTED, ARRAYS, "manifest.ocdbt", "checkpoint", "orbax.checkpoint")
 _LONG_LIST = 64
+# For a target that asks for a jax.Array and gives no sharding: whole, on however many devices there are.
+_ON_ALL_DEVICES = json.dumps(
+    {"sharding_type": "NamedSharding", "shape": [-1], "axis_names": ["all"], "partition_spec": []}
+)
 
 
 def _array(leaf: Any) -> LazyTensor | None:
@@ -105,7 +110,8 @@ class TreeWriter(Writer):
             "store_array_data_equal_to_fill_value": True,
             "custom_metadata": None,
         }
-        files = {TREE: json.dumps(metadata).encode()}
+        shardings = {base64.urlsafe_b64encode(name.encode()).decode(): _ON_ALL_DEVICES for name in self.tensors}
+        files = {TREE: json.dumps(metadata).encode(), SHARDINGS: json.dumps(shardings).encode()}
         if keys := {name: tensor for name, tensor in self.tensors.items() if tensor.role.startswith("key:")}:
             (path / ARRAYS).mkdir()
             arrays = [
@@ -129,7 +135,9 @@ class TreeWriter(Writer):
 def _leaf_metadata(path: tuple, leaf: Any) -> dict[str, Any]:
     if is_empty(leaf):
         kind = "None" if leaf is None else "Dict" if isinstance(leaf, dict) else type(leaf).__name__.capitalize()
-    else:  # "jax.Array" would tie a restore with no target to the devices that saved it
+    elif getattr(leaf, "role", "").startswith("key:"):
+        kind = "jax.Array"
+    else:  # so that a restore with no target takes no device's memory
         kind = "np.ndarray" if isinstance(leaf, LazyTensor | np.generic) else "scalar"
     keys = [{"key": str(key), "key_type": SEQUENCE_KEY if isinstance(key, Index) else DICT_KEY} for key in path]
     return {"key_metadata": keys, "value_metadata": {"value_type": kind, "skip_deserialize": is_empty(leaf)}}

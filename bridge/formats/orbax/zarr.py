@@ -15,16 +15,17 @@ import numpy as np
 from bridge.core import dtypes, limits
 from bridge.core.box import Box, Shape, c_strides
 from bridge.core.errors import Damaged, parsing
-from bridge.core.extents import Checked, Extent, Window, unzstd
+from bridge.core.extents import Checked, Extent, Window
 from bridge.core.stored import Stored
 from bridge.core.tensor import LazyTensor, Mosaic, filled
+from bridge.core.unpacking import unzstd
 from bridge.core.values import Refused
 from bridge.formats.checkpoint import read_json
 from bridge.formats.manifest import Manifest
 from bridge.formats.orbax.stores import Store
 
-_CODES = {dtype: dtype.str if dtype.isbuiltin == 1 else name for name, dtype in dtypes.BY_NAME.items()}
-_DTYPES = dtypes.BY_NAME | {code: dtype for dtype, code in _CODES.items()}
+_CODES = {name: np.dtype(name).str if dtypes.is_builtin(name) else name for name in dtypes.IN_JAX}
+_NAMES = {spelling: name for name, code in _CODES.items() for spelling in (name, code)}
 _ABSENT = 2**64 - 1
 
 
@@ -63,7 +64,13 @@ def chunk_key(name: str, position: Sequence[int], prefix: str = "", separator: s
 
 def array_metadata(tensor: LazyTensor, chunk: Shape) -> bytes:
     """A `.zarray` with no compression, so that a chunk's file is its bytes."""
-    spec = {"zarr_format": 2, "shape": tensor.shape, "chunks": chunk, "dtype": _CODES[tensor.dtype], "order": "C"}
+    spec = {
+        "zarr_format": 2,
+        "shape": tensor.shape,
+        "chunks": chunk,
+        "dtype": _CODES[dtypes.name_of(tensor.dtype)],
+        "order": "C",
+    }
     return json.dumps(spec | {"compressor": None, "filters": None, "fill_value": None}).encode()
 
 
@@ -76,9 +83,9 @@ def read(store: Store, name: str, where: object, manifest: Manifest, sparse: boo
             grid = _version_3(read_json(metadata))
         else:
             raise Damaged(where, f"the array {name} is missing")
-        if grid.dtype not in _DTYPES or grid.codecs not in ([], ["zstd"]):
+        if grid.dtype not in _NAMES or grid.codecs not in ([], ["zstd"]):
             return Refused(f"is stored as {' and '.join([str(grid.dtype), *grid.codecs])}, which is not supported")
-        whole = LazyTensor(grid.shape, _DTYPES[grid.dtype])
+        whole = LazyTensor(grid.shape, dtypes.by_name(_NAMES[grid.dtype]))
         chunk_bytes = LazyTensor(grid.chunk, whole.dtype).nbytes
         if math.prod(-(-size // step) for size, step in zip(grid.shape, grid.chunk, strict=True)) > limits.ENTRIES:
             raise Damaged(where, f"{name} claims more than {limits.ENTRIES:,} chunks")
@@ -120,5 +127,5 @@ def read(store: Store, name: str, where: object, manifest: Manifest, sparse: boo
         return Stored(extent, box.shape, whole.dtype, c_strides(grid.chunk))
 
     mosaic = Mosaic(grid.shape, whole.dtype, [box.start for box in boxes], [box.shape for box in boxes], piece)
-    mosaic.sharding = mosaic.describe("chunk")
+    mosaic.sharding, mosaic.in_order = mosaic.describe("chunk"), bool(grid.codecs)
     return mosaic

@@ -28,11 +28,11 @@ def instance(name: str, /, **fields: Any) -> Pickled:
 
 
 def torch_dtype(dtype: np.dtype) -> Pickled:
-    return Pickled(f"torch.{dtypes.NAMES[dtype]}")
+    return Pickled(f"torch.{dtypes.name_of(dtype)}")
 
 
 def _tensor(tensor: LazyTensor, key: str) -> Pickled:
-    typed = dtypes.STORAGES.get(tensor.dtype)
+    typed = dtypes.STORAGES.get(dtypes.name_of(tensor.dtype))
     kind, count = (f"torch.{typed}", tensor.box.size) if typed else ("torch.storage.UntypedStorage", tensor.nbytes)
     storage = _Persistent(("storage", Pickled(kind), key, "cpu", count))
     args = (storage, 0, tensor.shape, c_strides([max(size, 1) for size in tensor.shape]), False, OrderedDict())

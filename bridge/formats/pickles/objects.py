@@ -20,7 +20,8 @@ from bridge.formats.pickles import inert
 from bridge.formats.pickles.inert import Record
 
 FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float)} | {"builtins.long": int}
-_STORAGE_DTYPES = {f"torch.{storage}": dtype for dtype, storage in dtypes.STORAGES.items()}
+_STORAGE_DTYPES = {f"torch.{storage}": name for name, storage in dtypes.STORAGES.items()}
+_NUMPY_DTYPES = {np.dtype(name).str[1:]: np.dtype(name) for name in filter(dtypes.is_builtin, dtypes.IN_TORCH)}
 _PLAIN_DICTS = ("lightning.fabric.utilities.data.AttributeDict", "pytorch_lightning.utilities.parsing.AttributeDict")
 
 
@@ -33,7 +34,7 @@ class Storage:
 
     @classmethod
     def of(cls, kind: type[Record]) -> "Storage":
-        return cls(_STORAGE_DTYPES.get(kind.name.replace(".cuda", ""), np.dtype(np.uint8)))
+        return cls(dtypes.by_name(_STORAGE_DTYPES.get(kind.name.replace(".cuda", ""), "uint8")))
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,13 +48,8 @@ class Shards(Refused):
     cuts: Cuts | None = None
 
 
-def _torch_dtype(kind: type[Record]) -> np.dtype | None:
-    return dtypes.IN_TORCH.get(kind.name.removeprefix("torch."))
-
-
 def _numpy_dtype(record: Record) -> np.dtype | None:
-    known = {dtype.str[1:]: dtype for dtype in dtypes.IN_TORCH.values() if dtype.isbuiltin == 1}
-    dtype = known.get(record.args[0])
+    dtype = _NUMPY_DTYPES.get(record.args[0])
     return dtype if dtype is None else dtype.newbyteorder(">" if record.state[1] == ">" else "=")
 
 
@@ -129,7 +125,7 @@ class Interpreter:
         dtype = storage.dtype
         if record.name.endswith("v3"):
             kind = rest.pop(2)
-            if (dtype := _torch_dtype(kind)) is None:
+            if (dtype := dtypes.from_torch(kind.name)) is None:
                 return Refused(f"has the dtype {kind.name}, which JAX lacks")
         flags = rest[2] if len(rest) > 2 and rest[2] else {}
         view = (storage, offset, tuple(shape), tuple(strides), dtype, *sorted(flags))
@@ -150,7 +146,7 @@ class Interpreter:
             return self(rebuild(*args))
         if not kind.name.endswith((".DTensor", ".ShardedTensor")):
             return _unknown(kind.name)
-        dtype, shape = _torch_dtype(args[1]), tuple(self._size(args[2]))
+        dtype, shape = dtypes.from_torch(args[1].name), tuple(self._size(args[2]))
         if dtype is None:
             return Refused(f"has the dtype {args[1].name}, which JAX lacks")
         reason = "is only one rank's shard. Give the folder that holds every rank's file"

@@ -11,8 +11,9 @@ from zlib_ng import zlib_ng
 
 from bridge.core import limits
 from bridge.core.errors import BridgeError, Damaged, parsing
-from bridge.core.extents import Checked, Extent, Stream, Unpacked, Window
+from bridge.core.extents import Checked, Extent, Framed, Memory, Stream, Window
 from bridge.core.tensor import LazyTensor
+from bridge.core.unpacking import Unpacked
 from bridge.formats.manifest import Manifest
 from bridge.formats.pickles import emit, inert
 from bridge.formats.pickles.objects import Interpreter, Storage
@@ -26,11 +27,11 @@ _ALIGNMENT = 64
 def read(extent: Extent) -> tuple[Any, Manifest]:
     """The saved value, with lazy tensors."""
     with parsing(extent.name):
-        if extent.take(0, 4) == ZIP_MAGIC:
-            return _read_zip(extent)
-        if LEGACY_MAGIC in extent.take(0, min(extent.size, 32)):
+        if (framed := Framed(extent)).take(0, 4) == ZIP_MAGIC:
+            return _read_zip(extent, framed)
+        if LEGACY_MAGIC in framed.take(0, min(extent.size, 32)):
             return _read_legacy(extent), Manifest()
-    raise Damaged(extent.name, "it does not hold what torch.save writes")
+    raise Damaged(extent.name, "it does not hold what torch.save writes (nor can DCP's SAFETENSORS format be read)")
 
 
 @contextmanager
@@ -40,8 +41,8 @@ def _unzip(extent: Extent, info: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         yield entry
 
 
-def _read_zip(extent: Extent) -> tuple[Any, Manifest]:
-    stream: Any = Stream(extent)
+def _read_zip(extent: Extent, framed: Framed) -> tuple[Any, Manifest]:
+    stream: Any = Stream(framed)
     with zipfile.ZipFile(stream) as archive:
         entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
@@ -49,8 +50,10 @@ def _read_zip(extent: Extent) -> tuple[Any, Manifest]:
         info = entries[name]
         data: Extent
         if info.compress_type == zipfile.ZIP_STORED:
-            *_, name_length, extra_length = _LOCAL_HEADER.unpack(extent.take(info.header_offset, _LOCAL_HEADER.size))
+            *_, name_length, extra_length = _LOCAL_HEADER.unpack(framed.take(info.header_offset, _LOCAL_HEADER.size))
             data = Window(extent, info.header_offset + _LOCAL_HEADER.size + name_length + extra_length, info.file_size)
+            if not name.startswith("data/"):
+                data = Memory(extent.name, framed.take(data.offset, data.size))
         else:
             data = Unpacked(extent.name, partial(_unzip, extent, info), info.file_size, info)
         return Checked(data, info.CRC) if entries["data.pkl"].CRC else data  # torch can be told to leave CRCs out

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge.core.executor import Block, Budget, block_shape
+from bridge.core.executor import Block, Budget, fewest_runs
 from bridge.core.tree import flatten
 from bridge.formats.checkpoint import Receipt, Writer, combined
 from bridge.formats.manifest import Manifest
@@ -23,7 +23,7 @@ class TorchWriter(Writer):
         for number, tensor in enumerate(self._layout.starts):
             name = names.get(tensor, f"storage {number}")
             self.tensors[name] = tensor
-            self.shapes[name] = block_shape(tensor, budget, range(len(tensor.shape)))
+            self.shapes[name] = fewest_runs(tensor, budget)
 
     def prepare(self, path: Path) -> None:
         path.touch()

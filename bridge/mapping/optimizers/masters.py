@@ -7,12 +7,12 @@ from bridge.core.elementwise import Computed, cast
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import LazyTensor
 
-_FLOAT32, _BFLOAT16, _INT16 = (dtypes.BY_NAME[name] for name in ("float32", "bfloat16", "int16"))
+_FLOAT32, _INT16 = np.dtype(np.float32), np.dtype(np.int16)
 
 
 def joined(parameter: LazyTensor, master: LazyTensor) -> LazyTensor:
     """The float32 value. An int16 master is a signed remainder below the bfloat16 parameter's bits."""
-    if master.shape != parameter.shape or (master.dtype == _INT16 and parameter.dtype != _BFLOAT16):
+    if master.shape != parameter.shape or (master.dtype == _INT16 and dtypes.name_of(parameter.dtype) != "bfloat16"):
         raise BridgeError(f"its master_param is {master!r}, which does not go with {parameter!r}.")
     if master.dtype != _INT16:
         return master
@@ -27,6 +27,6 @@ def parted(value: LazyTensor, parameter: LazyTensor, master: LazyTensor) -> tupl
     """The inverse of `joined`, in the dtypes of the templates. With a remainder, ties round up and not to even."""
     if master.dtype != _INT16:
         return cast(value, parameter.dtype), cast(value, master.dtype)
-    value = cast(value, _FLOAT32)
-    high = Computed([value], _BFLOAT16, lambda x: ((x.view(np.int32) + 0x8000) >> 16).astype(np.int16).view(_BFLOAT16))
+    value, narrow = cast(value, _FLOAT32), parameter.dtype
+    high = Computed([value], narrow, lambda x: ((x.view(np.int32) + 0x8000) >> 16).astype(np.int16).view(narrow))
     return high, Computed([value], _INT16, lambda x: x.view(np.int32).astype(np.int16))

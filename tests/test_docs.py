@@ -1,0 +1,89 @@
+"""Every example in the manual and the docstrings runs."""
+
+import doctest
+import importlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+import torch.distributed as dist
+
+import bridge
+from examples import migration, tiny_torch
+from tests.support import DATA, ROOT, ranks, stock
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(python|sh|toml)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    model, optimizer, scheduler = tiny_torch.build()
+    tiny_torch.train(model, optimizer, scheduler, 20)
+    return stock.save(
+        bridge.get_state(model, optimizer) | {"scheduler": scheduler.state_dict()},
+        tmp_path_factory.mktemp("run") / "step-20",
+        "dcp",
+    )
+
+
+def _execute(code, folder):
+    os.chdir(folder)
+    exec(code, {})
+    return dist.get_rank()
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.hub] * (page.stem == "presets"))
+        for page in PAGES
+        if blocks(page)
+    ],
+)
+def test_a_pages_examples(page, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    monkeypatch.setenv("PET_MASTER_PORT", str(ranks.free_port()))
+    shutil.copytree(run, "runs/step-20")
+    shutil.copytree(DATA / "trainers/titan-3", "titan/checkpoint/step-3")
+    shutil.copytree(DATA / "trainers/maxtext-3", "maxtext/run/checkpoints/3")
+    names = {}
+    for language, code in blocks(page):
+        if language == "toml":
+            (file := tmp_path / code.split()[1]).write_text(code)
+            assert "job" in tomllib.loads(code) or bridge.Rules.load(file)
+        elif language == "sh":  # setting up and testing is what is running this
+            assert (
+                subprocess.run(["bash", "-ec", re.sub(r"(?m)^(scripts/|pip |python scripts/).*", "", code)]).returncode
+                == 0
+            )
+        elif "torchrun" in code:
+            assert ranks.run(2, _execute, code, tmp_path) == [0, 1]
+        else:
+            exec(code, names)
+    for rule in re.findall(r"`(Rule\(\".*?\))` *\|", page.read_text()):
+        assert isinstance(eval(rule, {"Rule": bridge.Rule}), bridge.Rule)
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
+    assert links and not [link for page, link in links if not (page.parent / link).exists()]
+
+
+@pytest.mark.parametrize("module", ["api", "core.tree", "mapping.rules", "mapping.presets"])
+def test_docstrings(module):
+    result = doctest.testmod(importlib.import_module(f"bridge.{module}"))
+    assert result.attempted and not result.failed
+
+
+def test_the_demo_stays_on_the_unbroken_loss_curve(tmp_path):
+    assert migration.main(tmp_path) < 1e-4
+    assert (tmp_path / "loss.png").exists()
