@@ -94,7 +94,6 @@ def to_torch(
     from bridge.interop.into_torch import into_torch
 
     opened, template, team = _open(source, like, mesh)
-    opened.side = opened.side or "jax"
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
     planned = team.local(lambda: plan_for(opened, "torch", template, options))
     return _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, team, callback), progress)

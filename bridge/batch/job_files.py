@@ -87,8 +87,16 @@ def _expanded(job: Settings, base: Path) -> Iterator[Conversion]:
         destination = base / local_path(_filled("destination", job.destination, match))
         like = job.like and located(_filled("like", job.like, match))
         yield Conversion(
-            match, destination, job.to, like, options, step and int(step), job.item, job.max_memory, job.overwrite
-        )  # type: ignore[arg-type]
+            match,
+            destination,
+            job.to,
+            like,
+            options,
+            int(step) if step else None,
+            job.item,
+            job.max_memory,
+            job.overwrite,
+        )
 
 
 def _filled(field: str, template: str, match: str) -> str:

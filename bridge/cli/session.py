@@ -22,7 +22,7 @@ def _complain(kind: str, message: object) -> None:
 @contextmanager
 def session(shared: bool = False) -> Iterator[Team]:
     """If the work can be `shared` and torchrun started this process, the team is its ranks."""
-    warnings.showwarning = lambda message, *_, **__: _complain("warning", message)  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that staged output is removed
     try:
         if shared and int(os.environ.get("WORLD_SIZE") or 1) > 1 and "MASTER_ADDR" in os.environ:

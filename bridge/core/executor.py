@@ -73,7 +73,7 @@ class Block(NamedTuple):
 
     def load(self, slot: int = 0) -> np.ndarray:
         """The data, in a buffer of this thread that its next `load` into that slot reuses."""
-        buffers = vars(_buffers)
+        buffers: dict = vars(_buffers)
         if slot not in buffers or buffers[slot].size < self.nbytes:
             buffers[slot] = np.empty(self.nbytes, np.uint8)
         return self.read(buffers[slot][: self.nbytes].view(self.tensor.dtype).reshape(self.box.shape))

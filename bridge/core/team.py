@@ -60,7 +60,8 @@ class Team:
             (rank, other) for rank, other in zip(self.members[1:], others, strict=True) if other != first
         )
         lines = [
-            f"  {name}: {first.get(name, 'absent')} on rank {self.members[0]}, {other.get(name, 'absent')} on rank {rank}"
+            f"  {name}: {first.get(name, 'absent')} on rank {self.members[0]}, "
+            f"{other.get(name, 'absent')} on rank {rank}"
             for name in first | other
             if first.get(name) != other.get(name)
         ]

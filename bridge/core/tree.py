@@ -29,7 +29,7 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
     """The keys and children of a container, or None for a leaf."""
     if isinstance(node, Mapping):
         return list(node.items())
-    if not isinstance(node, list | tuple):
+    if not issubclass(type(node), list | tuple):
         return None
     if is_namedtuple(node):
         return list(zip(node._fields, node, strict=True))

@@ -34,8 +34,8 @@ def encode(tree: Any, stored_as: Callable[[Path], str | None]) -> Any:
             mapping: dict[str, Any] = {
                 type(node).__name__: [[put(key), v] for key, v in zip(node, values, strict=True)]
             }
-            if isinstance(node, defaultdict) and node.default_factory in FACTORIES.values():
-                mapping["factory"] = f"builtins.{node.default_factory.__name__}"
+            if (factory := getattr(node, "default_factory", dict)) in FACTORIES.values() and type(node) is defaultdict:
+                mapping["factory"] = f"builtins.{factory.__name__}"
             return mapping | ({"versions": put(node._metadata)} if hasattr(node, "_metadata") else {})
         if isinstance(node, LazyTensor):
             name = None if path is None else stored_as(path)
@@ -86,7 +86,7 @@ def decode(data: Any, fetch: Callable[[str, LazyTensor], LazyTensor]) -> Any:
                 return struct.unpack(">d", bytes.fromhex(text))[0]
             case dict():
                 (kind,) = node.keys() & _MAPPINGS.keys()
-                mapping = _MAPPINGS[kind]()
+                mapping: Any = _MAPPINGS[kind]()
                 for key, value in node[kind]:
                     mapping[get(key)] = get(value)
                 if "factory" in node:

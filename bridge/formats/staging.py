@@ -9,6 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from bridge.core import executor
 from bridge.core.errors import BridgeError
 from bridge.formats.detect import check_replaceable
 
@@ -107,8 +108,8 @@ class Staging:
         self.path = self.folder / "new"
 
     def commit(self) -> None:
-        for entry in (*self.path.rglob("*"), self.path):
-            _sync(entry)
+        # Many at once, so that the file system can flush them in one transaction.
+        executor.run(_sync, [*self.path.rglob("*"), self.path], executor.Budget(threads=16, block_bytes=0))
         destination = self._destination
         check_destination(destination, self._overwrite)
         if destination.exists():

@@ -9,6 +9,7 @@ import torch
 from jax.sharding import NamedSharding, PartitionSpec
 
 from bridge.core.errors import BridgeError
+from bridge.core.spread import Holders
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor, roots
 from bridge.interop import meshes
@@ -66,7 +67,7 @@ class Devices:
         local = {box: torch.from_dlpack(shard) for box, shard in lazy.local.items()}
         device = meshes.torch_device(array.addressable_shards[0].device) if local else torch.device("cpu")
         if array.is_fully_addressable:
-            holders = tuple((box, (own_rank(),)) for box in local)
+            holders: Holders = tuple((box, (own_rank(),)) for box in local)
             return Shards(lazy.shape, torch_dtype(lazy.dtype), device, holders, local, copy=own_rank())
         if missing := {process for _, found in lazy.holders for process in found} - self.ranks().keys():
             raise BridgeError(

@@ -126,7 +126,8 @@ class _Pairing:
 
     def _hinted(self, name: str) -> tuple[str, str, list[str]]:
         """The Flax name for a module; its own name with placeholders where layers are stacked; and those."""
-        steps, hinted, pattern, stacked, at = name.split("."), [], [], [], 0
+        steps, at = name.split("."), 0
+        hinted, pattern, stacked = (list[str]() for _ in range(3))
         while at < len(steps):
             runs = [(stop, old, new) for stop in range(len(steps), at, -1) for old, new in self._hints]
             match = next(

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.tree import map as each
-
-Transformation = optax.GradientTransformation
+from optax import GradientTransformation as Transformation
 
 
 class StepsState(NamedTuple):

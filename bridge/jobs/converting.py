@@ -89,7 +89,7 @@ class _Tensor(str):
 
 
 def _align_replicas(source: Source, team: Team) -> bool:
-    """Give every rank the first rank's order and plain values, and say whether anything unsharded differed between them."""
+    """Give every rank the first rank's order and plain values, and say whether anything unsharded differed."""
     if source.checkpoint:
         return False
     entries = flatten(source.tree)

@@ -147,7 +147,7 @@ def storable(tree: Any, format: str | None) -> Any:
         name = max(inline, key=inline.__getitem__)
         problems.add(
             name,
-            f"like has no place for it, and bridge.json keeps only 16 MiB of such tensors. Give it a place, or --exclude '{name}'.",
+            f"like has no place for it, and it is too large for bridge.json. Leave it out with --exclude '{name}'.",
         )
     problems.raise_any()
     return result

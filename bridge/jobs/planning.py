@@ -63,7 +63,8 @@ def plan_for(source: Source, side: str, like: Source | None, options: Options) -
     rules = collect(options.rules)
     direction = _direction(options)
     renames = not all(isinstance(statement, Skip | Keep) for statement in rules)
-    tree, source_side, before = source.tree, source.side, None
+    # A tree of NumPy arrays, as Orbax restores one, is on whichever side the destination is not.
+    tree, source_side, before = source.tree, source.side or ("jax" if side == "torch" else ""), None
     sizes = (like.config() if like else {}) | source.config() if renames else {}
 
     origin = source.checkpoint and source.checkpoint.manifest.origin

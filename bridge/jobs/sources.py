@@ -33,8 +33,9 @@ class Source:
 
     @property
     def folder(self) -> Path | None:
-        path = self.checkpoint and self.checkpoint.path
-        return path and (path if path.is_dir() else path.parent)
+        if self.checkpoint is None:
+            return None
+        return self.checkpoint.path if self.checkpoint.path.is_dir() else self.checkpoint.path.parent
 
     def config(self) -> dict[str, int]:
         """The sizes in a Hugging Face config.json beside the weights."""

@@ -58,9 +58,7 @@ def audit(checkpoint: Checkpoint, options: Options, progress: Progress | None) -
         return None
 
     faults = [fault for fault in executor.run(check, tensors, Budget.of()) if fault]
-    notes = [
-        f"No checksums are stored for {counted(len(unchecked), 'tensor')}: they can be read, but a flipped bit would not show."
-    ]
+    notes = [f"No checksums are stored for {counted(len(unchecked), 'tensor')}, so a flipped bit there would not show."]
     refused = [dotted(path) for path, leaf in flatten(checkpoint.tree).items() if isinstance(leaf, Refused)]
     return faults, notes * bool(unchecked) + [
         f"{name} cannot be read, and was not checked." for name in refused if options.selection.wants(name)
@@ -145,7 +143,9 @@ def verify(given: Any, converted: Any, like: Any, options: Options, progress: Pr
     tensors = [leaf for leaf in flatten(subject.tree).values() if isinstance(leaf, LazyTensor)]
     format = subject.checkpoint.format if subject.checkpoint else "memory"
     amount = len(tensors), sum(tensor.nbytes for tensor in tensors), time.perf_counter() - started
-    return Report(not faults, source.label, other and other.label, format, *amount, tuple(faults), tuple(notes))
+    return Report(
+        not faults, source.label, other.label if other else None, format, *amount, tuple(faults), tuple(notes)
+    )
 
 
 def _expected(source: Source, other: Source, like: Source | None, options: Options) -> tuple[Any, Any]:

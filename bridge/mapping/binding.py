@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from bridge.core.box import Shape
 from bridge.core.errors import BridgeError, Problems, nearest
-from bridge.mapping.moves import End, Member, Move, ends
+from bridge.mapping.ends import End, Member, ends
+from bridge.mapping.moves import Move
 from bridge.mapping.rules import Rule
 
 

@@ -41,7 +41,7 @@ class Crossing:
         self.matcher = Matcher(_fitting(rules, jax) or [_SAME_NAME], self.forward, collections)
         separator = source.separator if by_name else "./"[self.forward]
         name = target.name if target else lambda path: separator.join(map(str, path))
-        self.draft = Draft(target and dict(target.leaves), request.dtype, name)
+        self.draft = Draft(dict(target.leaves) if target else None, request.dtype, name)
 
         self.named = dict(request.sizes)
         self.moves: list[Move] = []  # of the model's tensors

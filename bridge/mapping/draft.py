@@ -87,10 +87,8 @@ class Draft:
                 if "c" in (natural.kind, target.kind) and natural.kind != target.kind:
                     return self._refuse(path, f"the source is {value!r}, and like is {wanted!r}.")
                 if not dtypes.holds_all(target, natural) and not (target == self.dtype and dtypes.is_float(natural)):
-                    remedy = (
-                        f"Pass dtype={dtypes.name_of(target)} to round them" if dtypes.is_float(target) else "Skip it"
-                    )
-                    fault = f"{name}: its {dtypes.name_of(natural)} values do not fit like's {dtypes.name_of(target)}. {remedy}, or widen like."
+                    remedy = f"Pass dtype={target} to round them" if dtypes.is_float(target) else "Skip it"
+                    fault = f"{name}: its {natural} values do not fit like's {target}. {remedy}, or widen like."
             elif self.dtype is not None and in_model and dtypes.is_float(natural):
                 target = self.dtype
             role = wanted.role if isinstance(wanted, LazyTensor) else value.role

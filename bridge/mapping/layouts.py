@@ -1,10 +1,7 @@
-"""Layouts in einops notation: parsing them, and solving for the sizes of their axes."""
+"""Layouts in einops notation."""
 
-import math
 import re
-from collections.abc import Iterable, Sequence
 
-from bridge.core.box import Shape
 from bridge.core.errors import BridgeError
 
 Axes = tuple[tuple[str, ...], ...]  # for each axis of a tensor, the named axes that it is made of
@@ -44,27 +41,3 @@ def spelled_out(axes: Axes, count: int) -> Axes:
 
 def show(axes: Axes) -> str:
     return " ".join(group[0] if len(group) == 1 else f"({' '.join(group)})" if group else "1" for group in axes)
-
-
-def shape_of(axes: Axes, sizes: dict[str, int]) -> Shape:
-    return tuple(math.prod(sizes[name] for name in group) for group in axes)
-
-
-def solve(
-    sizes: dict[str, int], products: Iterable[tuple[Sequence[str], int]], sums: Iterable[tuple[str, Sequence[str]]]
-) -> None:
-    """Add to `sizes` all that follows from axes of known length, and from axes that are the sum of others."""
-    products, sums, known = list(products), list(sums), -1
-    while known < (known := len(sizes)):
-        for group, length in products:
-            unknown = [name for name in group if name not in sizes]
-            rest = math.prod(sizes.get(name, 1) for name in group)
-            if len(unknown) == 1 and rest and length % rest == 0:
-                sizes[unknown[0]] = length // rest
-        for total, terms in sums:
-            unknown = [name for name in terms if name not in sizes]
-            rest = sum(sizes.get(name, 0) for name in terms)
-            if not unknown:
-                sizes.setdefault(total, rest)
-            elif len(unknown) == 1 and sizes.get(total, -1) >= rest:
-                sizes[unknown[0]] = sizes[total] - rest

@@ -130,7 +130,7 @@ def fill_from_like(crossing: Crossing) -> None:
         elif statement:
             draft.problems.add(
                 name,
-                "a Keep takes its value from like, where it is abstract. Give like a value for it, or leave it out of like.",
+                "a Keep takes its value from like, where it is abstract. Give it a value there, or take it out.",
             )
         elif not crossing.matcher.has_failed(in_model.get(path) or crossing.slot_names.get(path, "")):
             word = "jax" if target.separator == "/" else "torch"

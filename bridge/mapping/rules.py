@@ -22,9 +22,10 @@ T = TypeVar("T")
 class Statement:
     def _data(self) -> dict[str, Any]:
         """The fields that are not at their defaults, as TOML and JSON hold them."""
-        given = {spec.name: getattr(self, spec.name) for spec in fields(self)}  # type: ignore[arg-type]
-        defaults = {s.name: {} if s.default_factory is not MISSING else s.default for s in fields(self)}  # type: ignore[arg-type]
-        return {name: _plain(value) for name, value in given.items() if _plain(value) != _plain(defaults[name])}
+        specs = fields(self)  # type: ignore[arg-type]
+        defaults: dict[str, Any] = {s.name: s.default if s.default_factory is MISSING else {} for s in specs}
+        given = {name: _plain(getattr(self, name)) for name in defaults}
+        return {name: value for name, value in given.items() if value != _plain(defaults[name])}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._data().items())})"
@@ -264,7 +265,7 @@ def with_sizes(rules: Sequence[Statement], sizes: Mapping[str, int]) -> Rules:
 
 
 def as_data(rules: Sequence[Statement]) -> dict[str, Any]:
-    data: dict[str, Any] = {word: [s._data() for s in of_kind(rules, kind)] for word, kind in KINDS.items()}
+    data: dict[str, Any] = {word: [s._data() for s in rules if isinstance(s, kind)] for word, kind in KINDS.items()}
     return {word: value for word, value in (data | {"sections": sections_of(rules)._data()}).items() if value}
 
 

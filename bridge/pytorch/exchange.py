@@ -55,7 +55,7 @@ def _part(tensor: torch.Tensor, cuts: tuple) -> torch.Tensor:
 def _routes(holders: Holders, wanted: Wanted, window: Box, rank: int) -> tuple[list[_Route], ...]:
     """What `rank` copies, sends and receives. A receiver is served by the replica that it belongs to."""
     replica = {member: position for _, ranks in holders for position, member in enumerate(ranks)}
-    copies, sends, receives = [], [], []
+    copies, sends, receives = (list[_Route]() for _ in range(3))
     for receiver, box in wanted:
         for held, ranks in holders:
             sender = receiver if receiver in ranks else ranks[replica.get(receiver, 0) % len(ranks)]

@@ -21,7 +21,7 @@ from bridge.pytorch.shards import Shards
 from bridge.pytorch.tensors import as_bits, resolved
 
 Pieces = dict[Box, torch.Tensor]
-_TENSORS = (torch.Tensor, Shards)
+_TENSORS: Any = (torch.Tensor, Shards)
 _NOT_SETTINGS = {"params", "param_names", "initial_lr"}
 
 
@@ -96,7 +96,7 @@ class Fitting:
             if is_instance(leaf, "jax", "Array"):
                 self._problems.add(name, "it is a jax.Array. Convert the state with to_torch.")
             if not isinstance(leaf, _TENSORS) or (not leaf.shape and torch.is_tensor(leaf)):
-                return leaf.detach().clone() if torch.is_tensor(leaf) else copy.deepcopy(leaf)
+                return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
             return self._placed(dotted((name, *path)), leaf, Place(device or leaf.device))
 
         return walk(copied, value)

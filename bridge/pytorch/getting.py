@@ -171,7 +171,7 @@ def _wrapped(job: Job, slots: dict[nn.Parameter, Slots]) -> dict[str, Slots]:
     for name in differing(doubtful, job.team):
         problems.add(
             name,
-            "it is a plain tensor that is neither its DTensor parameter's local shard nor the same on every rank. Make it a DTensor.",
+            "it is a plain tensor, and neither its parameter's local shard nor alike on all ranks. Make it a DTensor.",
         )
     problems.raise_any("The state cannot be read.")
     return state

@@ -1,6 +1,5 @@
 """A model's own names, without those that DDP, FSDP1, compile and activation checkpointing put in."""
 
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -8,10 +7,9 @@ from torch import nn
 from bridge.pytorch import internals
 
 
-@cache
-def _wrapped_child(kind: type) -> str | None:
+def _wrapped_child(module: Any) -> str | None:
     """Told by the type, so that a real child called `module` keeps its name."""
-    torchs = (base.__name__ for base in kind.__mro__ if base.__module__.startswith("torch."))
+    torchs = (base.__name__ for base in type(module).__mro__ if base.__module__.startswith("torch."))
     return next((internals.WRAPPED[name] for name in torchs if name in internals.WRAPPED), None)
 
 
@@ -20,7 +18,7 @@ def clean(model: nn.Module, key: str) -> str:
     module: Any = model
     kept = []
     for step in key.split("."):
-        while (inner := _wrapped_child(type(module))) and inner != step:
+        while (inner := _wrapped_child(module)) and inner != step:
             module = internals.child(module, inner)
         kept += [] if inner else [step]
         module = internals.child(module, step)
@@ -30,7 +28,7 @@ def clean(model: nn.Module, key: str) -> str:
 def modules(model: nn.Module) -> dict[str, nn.Module]:
     """Every module but the wrappers, by its clean name."""
     found = model.named_modules(remove_duplicate=False)
-    return {clean(model, name): module for name, module in found if not _wrapped_child(type(module))}
+    return {clean(model, name): module for name, module in found if not _wrapped_child(module)}
 
 
 def parameters(model: nn.Module) -> dict[nn.Parameter, str]:

@@ -87,7 +87,7 @@ def examine(
     def report() -> dict[str, Any]:
         """What only this rank knows, where the placements do not say it."""
         view.update(others())
-        facts = {}
+        facts: dict[str, Any] = {}
         for name, tensor in tensors.items():
             if isinstance(tensor, ShardedTensor):
                 view[name] = f"ShardedTensor {tensor.dtype} {tuple(tensor.size())}"

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bridge.core import dtypes, executor
+from bridge.core import executor
 from bridge.core.box import Box, Shape
 from bridge.core.elementwise import cast
 from bridge.core.errors import BridgeError
@@ -21,7 +21,7 @@ def canonical(name: str, tensor: LazyTensor) -> LazyTensor:
     """With x64 off, JAX has only 32 bits. The values must then fit exactly."""
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(tensor.dtype))
     fault = (
-        f"{name}: its {dtypes.name_of(tensor.dtype)} values do not fit {dtypes.name_of(dtype)}, which is all that JAX has "
+        f"{name}: its {tensor.dtype} values do not fit {dtype}, which is all that JAX has "
         'with x64 off. Call jax.config.update("jax_enable_x64", True) first, or exclude it.'
     )
     return cast(tensor, dtype, fault)

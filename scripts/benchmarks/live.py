@@ -57,9 +57,8 @@ def main(folder, runs):
     large, out = state(48, 2048, 2048), f"{folder}/out"
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     dcp.save(large, storage_writer=bridge.OrbaxWriter(out))
-    print(
-        f"OrbaxWriter's extra memory on a rank: {(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10} MiB"
-    )
+    extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    print(f"OrbaxWriter's extra memory on a rank: {extra >> 10} MiB")
     clear()
     writers = {
         f"{writer.__name__}, 48 × 16 MiB": lambda writer=writer: dcp.save(large, storage_writer=writer(out))

@@ -48,9 +48,14 @@ FAMILIES = {
     },
 }
 CASES = [
-    ("llama", "default", True), ("llama", "llama3.1", False), ("mistral", "default", False),
-    ("qwen3", "default", True), ("qwen3", "default", False), ("mixtral", "default", True), ("mixtral", "default", False),
-]  # fmt: skip
+    ("llama", "default", True),
+    ("llama", "llama3.1", False),
+    ("mistral", "default", False),
+    ("qwen3", "default", True),
+    ("qwen3", "default", False),
+    ("mixtral", "default", True),
+    ("mixtral", "default", False),
+]
 TITAN = "torchtitan-llama-maxtext"
 
 
@@ -86,9 +91,16 @@ def hugging_face(family, folder):
         "num_key_value_heads": SIZES.kv_heads,
     }
     config = transformers.AutoConfig.for_model(
-        family, **sizes, head_dim=SIZES.head_dim, intermediate_size=SIZES.hidden, vocab_size=SIZES.vocabulary,
-        rms_norm_eps=1e-5, rope_theta=10_000.0, tie_word_embeddings=False, num_local_experts=EXPERTS,
-    )  # fmt: skip
+        family,
+        **sizes,
+        head_dim=SIZES.head_dim,
+        intermediate_size=SIZES.hidden,
+        vocab_size=SIZES.vocabulary,
+        rms_norm_eps=1e-5,
+        rope_theta=10_000.0,
+        tie_word_embeddings=False,
+        num_local_experts=EXPERTS,
+    )
     config.num_attention_heads = SIZES.heads
     type(config).validate_architecture = type(config).validate = lambda self: (
         None

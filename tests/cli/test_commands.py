@@ -86,7 +86,7 @@ def test_presets_are_listed_and_written_as_toml(cli, tmp_path):
 
 
 def test_files_are_converted_without_importing_a_framework(cli):
-    code = "import bridge, sys; bridge.convert('in', 'a'); bridge.convert('a', 'b.pt'); assert bridge.verify('in', 'b.pt').ok"
+    code = "import bridge as b, sys; b.convert('in', 'a'); b.convert('a', 'b.pt'); assert b.verify('in', 'b.pt').ok"
     subprocess.run(
         [sys.executable, "-c", f"{code}; assert not {{'torch', 'jax', 'orbax'}} & set(sys.modules)"], check=True
     )
@@ -101,4 +101,4 @@ def test_a_terminal_shows_a_progress_bar_in_bytes(cli):
         env=os.environ | {"TERM": "xterm"},
         check=True,
     )
-    assert "576/576 bytes" in os.read(ours, 1 << 16).decode()
+    assert "584/584 bytes" in os.read(ours, 1 << 16).decode()

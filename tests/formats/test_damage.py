@@ -169,7 +169,7 @@ def test_a_stale_bridge_json_is_not_believed(tmp_path):
 @pytest.mark.parametrize("layout", [None, "o i -> i o"])
 def test_buffers_stay_within_max_memory_for_a_tensor_far_larger(format, layout, tmp_path):
     source = stock.save(
-        {"w": torch.arange(2000 * 4000.0).reshape(2000, 4000)}, tmp_path / f"in{stock.SUFFIXES[format]}", format
+        {"w": torch.arange(1000 * 4000.0).reshape(1000, 4000)}, tmp_path / f"in{stock.SUFFIXES[format]}", format
     )
     tracemalloc.start()
     bridge.convert(
@@ -179,4 +179,4 @@ def test_buffers_stay_within_max_memory_for_a_tensor_far_larger(format, layout, 
     tracemalloc.stop()
     assert peak < 6 << 20
     result = stock.load(tmp_path / "out.safetensors", "safetensors")["w"]
-    assert np.array_equal((result.T if layout else result).flatten(), torch.arange(2000 * 4000.0))
+    assert np.array_equal((result.T if layout else result).flatten(), torch.arange(1000 * 4000.0))

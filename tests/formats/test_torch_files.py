@@ -68,6 +68,14 @@ def test_a_lightning_checkpoint_comes_back_identical(options, between, tmp_path)
         assert back["state_dict"]["head.weight"].data_ptr() == back["state_dict"]["embed.weight"].data_ptr()
 
 
+@pytest.mark.parametrize("format", stock.SUFFIXES)
+def test_a_tensor_inside_a_namespace_survives(format, tmp_path):
+    torch.save({"w": torch.ones(1), "args": argparse.Namespace(mean=torch.arange(3.0))}, tmp_path / "in.pt")
+    bridge.convert(tmp_path / "in.pt", out := tmp_path / f"out{stock.SUFFIXES[format]}", to=format)
+    for result in (bridge.to_torch(out), *([stock.load(out, format)] if format in ("dcp", "torch") else [])):
+        assert result["args"].mean.tolist() == [0, 1, 2]
+
+
 def test_our_file_loads_with_weights_only_and_mmap(tmp_path):
     state = {"w": stock.noise((5, 3), "float8_e5m2"), "b": stock.noise((4,)), "empty": b"", "n": [1, None]}
     bridge.convert(state, tmp_path / "out.pt")

@@ -27,12 +27,30 @@ LAYERS = {
     "conv1d hf": (lambda: Conv1D(4, 4), ("Linear", "Dense"), (4, 4), (4,), {}, (2, 4)),
     "embedding": (lambda: nn.Embedding(4, 4), "Embed", (4, 4), (4, 4), {}, None),
     "conv1d": (lambda: nn.Conv1d(3, 3, 3), "Conv", (3, 3, (3,)), (3, (3,)), {"padding": "VALID"}, (2, 3, 7)),
-    "conv2d groups": (lambda: nn.Conv2d(4, 4, 2, groups=2), "Conv", (4, 4, (2, 2)), (4, (2, 2)), {"padding": "VALID", "feature_group_count": 2}, (2, 4, 5, 6)),
-    "conv3d": (lambda: nn.Conv3d(2, 2, 2), "Conv", (2, 2, (2, 2, 2)), (2, (2, 2, 2)), {"padding": "VALID"}, (1, 2, 3, 4, 5)),
+    "conv2d groups": (
+        lambda: nn.Conv2d(4, 4, 2, groups=2),
+        "Conv",
+        (4, 4, (2, 2)),
+        (4, (2, 2)),
+        {"padding": "VALID", "feature_group_count": 2},
+        (2, 4, 5, 6),
+    ),
+    "conv3d": (
+        lambda: nn.Conv3d(2, 2, 2),
+        "Conv",
+        (2, 2, (2, 2, 2)),
+        (2, (2, 2, 2)),
+        {"padding": "VALID"},
+        (1, 2, 3, 4, 5),
+    ),
     **{
         f"transposed {n}d {flag} {out}": (
-            lambda n=n, out=out: getattr(nn, f"ConvTranspose{n}d")(3, out, 3, 2), "ConvTranspose", (3, out, (3,) * n, (2,) * n),
-            (out, (3,) * n, (2,) * n), {"padding": "VALID", "transpose_kernel": flag}, (1, 3, 4, 3, 2)[: n + 2],
+            lambda n=n, out=out: getattr(nn, f"ConvTranspose{n}d")(3, out, 3, 2),
+            "ConvTranspose",
+            (3, out, (3,) * n, (2,) * n),
+            (out, (3,) * n, (2,) * n),
+            {"padding": "VALID", "transpose_kernel": flag},
+            (1, 3, 4, 3, 2)[: n + 2],
         )
         for n, flag, out in [(1, False, 3), (2, False, 3), (2, True, 3), (2, True, 5), (2, False, 5), (3, False, 3)]
     },
@@ -41,8 +59,15 @@ LAYERS = {
     "groupnorm": (lambda: nn.GroupNorm(2, 4), "GroupNorm", (4,), (), {"num_groups": 2, **EPS}, (2, 4, 5)),
     "instancenorm": (lambda: nn.InstanceNorm1d(4, affine=True), "InstanceNorm", (4,), (), EPS, (2, 4, 5)),
     "batchnorm": (lambda: nn.BatchNorm2d(4), "BatchNorm", (4,), (), {"use_running_average": True}, (2, 4, 3, 3)),
-    "attention": (lambda: nn.MultiheadAttention(4, 2, batch_first=True), "MultiHeadAttention", (2, 4), (2,), {"decode": False}, (2, 3, 4)),
-}  # fmt: skip
+    "attention": (
+        lambda: nn.MultiheadAttention(4, 2, batch_first=True),
+        "MultiHeadAttention",
+        (2, 4),
+        (2,),
+        {"decode": False},
+        (2, 3, 4),
+    ),
+}
 
 
 def randomised(module):

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -56,6 +58,15 @@ def _across_processes(folder):
             )
         tensor.to_local().zero_()
         assert holds(snapshot, whole)
+
+    rows = sharded_tensor.zeros(ChunkShardingSpec(0, [f"rank:{rank}/cpu" for rank in range(size)]), 8, 3)
+    counting = torch.arange(24.0).reshape(8, 3)
+    rows.local_tensor().copy_(counting.chunk(size)[dist.get_rank()])
+    array = bridge.to_jax({"w": rows})["w"]
+    assert holds(array, counting) and array.addressable_shards[0].data.shape == (8 // size, 3)
+    bridge.convert({"w": rows}, folder / "rows")
+    for source in ({"w": array}, folder / "rows"):
+        assert torch.equal(bridge.to_torch(source, like={"w": rows})["w"].local_tensor(), rows.local_tensor())
 
     odd = stock.noise((7, 4))
     state = {

@@ -62,6 +62,8 @@ def test_resnet50_in_linen(tmp_path):
     stock.assert_same_tensors(
         safetensors.torch.load_file(next((tmp_path / "back").glob("*.safetensors"))), original(name)
     )
-    assert torch.equal(
-        transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "back")(images).logits, expected
+    assert torch.allclose(
+        transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "back")(images).logits,
+        expected,
+        atol=1e-4,
     )

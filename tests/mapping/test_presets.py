@@ -82,7 +82,7 @@ def test_torchtitan_becomes_the_state_that_maxtext_keeps(tmp_path):
     report = bridge.convert(RECORDED / "titan-3", tmp_path, rules=rules, step=2, item="items")
     assert any("loss curve" in note for note in report.notes)
     ours = ocp.v1.load(tmp_path / "2", checkpointable_name="items")
-    theirs = ocp.v1.load_metadata(RECORDED / "maxtext-3", checkpointable_name="items").metadata
+    theirs = ocp.StandardCheckpointer().metadata(RECORDED / "maxtext-3/items").item_metadata.tree
     assert jax.tree.map(lambda x: (x.shape, x.dtype), ours) == jax.tree.map(
         lambda x: (x.shape, x.dtype), {key: theirs[key] for key in ours}
     )

@@ -22,9 +22,16 @@ def shard(whole, mesh, *placements):
 def _every_layout():
     line, grid = init_device_mesh("cpu", (6,)), init_device_mesh("cpu", (3, 2), mesh_dim_names=("dp", "tp"))
     layouts = [
-        (line, Shard(0)), (line, Shard(1)), (line, Replicate()), (line, _StridedShard(0, split_factor=2)), (grid["tp"], Shard(0)),
-        (grid, Shard(0), Shard(0)), (grid, Shard(1), Shard(0)), (grid, Replicate(), Shard(0)), (grid, _StridedShard(0, split_factor=2), Shard(0)),
-    ]  # fmt: skip
+        (line, Shard(0)),
+        (line, Shard(1)),
+        (line, Replicate()),
+        (line, _StridedShard(0, split_factor=2)),
+        (grid["tp"], Shard(0)),
+        (grid, Shard(0), Shard(0)),
+        (grid, Shard(1), Shard(0)),
+        (grid, Replicate(), Shard(0)),
+        (grid, _StridedShard(0, split_factor=2), Shard(0)),
+    ]
     expected, state = {}, {}
     for number, layout in enumerate(layouts):
         for shape, dtype in [

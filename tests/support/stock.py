@@ -14,7 +14,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 SUFFIXES = {"orbax": "", "dcp": ".dcp", "safetensors": ".safetensors", "torch": ".pt"}
-DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128".split()  # noqa: SIM905
+DTYPES = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+DTYPES += ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 DTYPES += [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
 
 

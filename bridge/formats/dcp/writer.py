@@ -14,12 +14,12 @@ from bridge.core.box import Box, Shape
 from bridge.core.dtypes import raw
 from bridge.core.executor import Block, Budget, block_shape
 from bridge.core.tensor import Abstract, LazyTensor
-from bridge.core.tree import Index, children, dotted, flatten
+from bridge.core.tree import Index, branch, children, dotted, flatten
 from bridge.core.values import Pickled
 from bridge.formats.checkpoint import Receipt, Writer, combined
 from bridge.formats.dcp import CLASSES, METADATA, STORAGE_INFO
 from bridge.formats.manifest import Manifest
-from bridge.formats.names import stored_paths
+from bridge.formats.names import stored_names, stored_paths
 from bridge.formats.pickles.emit import Pairs, dumps, instance, torch_dtype
 from bridge.formats.slabs import write_at, write_slab
 from bridge.formats.torch_file.archive import Layout
@@ -72,22 +72,30 @@ class DcpWriter(Writer):
         at = 0
         for path, node in found.items():
             if path not in names or not node.nbytes:
-                key = dotted(stored[path])
-                layout = Layout(Abstract(node.shape, node.dtype) if path in names else node)
-                self._values[key] = at, layout
-                inner = {} if path in names else flatten(node)
-                inner_paths = stored_paths((*stored[path], *below) for below in inner)
-                for below, leaf in inner.items():
-                    if isinstance(leaf, LazyTensor):
-                        name = names[(*path, *below)] = dotted(inner_paths[(*stored[path], *below)])
-                        if leaf in layout.starts and self._slab_names.setdefault((key, leaf), name) == name:
-                            self.tensors[name], self._slabs[name] = leaf, at + layout.starts[leaf]
-                at += layout.size
+                value = Abstract(node.shape, node.dtype) if path in names else node
+                inner = {} if path in names else self._inner_names(value, stored[path])
+                names |= {(*path, *below): name for below, name in inner.items()}
+                at = self._place_value(dotted(stored[path]), value, at, {branch(value, p): n for p, n in inner.items()})
         self.manifest = manifest.describing(tree, names)
         self.tensors |= self._chunked
         self.shapes = {name: block_shape(tensor, budget) for name, tensor in self.tensors.items()}
         self._ends: dict[int, list[int]] = {}
         self._lock = threading.Lock()
+
+    @staticmethod
+    def _inner_names(value: Any, path: tuple) -> dict[tuple, str]:
+        leaves = flatten(value)
+        names = stored_names((*path, *below) for below in leaves)
+        return {below: names[(*path, *below)] for below, leaf in leaves.items() if isinstance(leaf, LazyTensor)}
+
+    def _place_value(self, key: str, value: Any, at: int, names: Mapping[LazyTensor, str]) -> int:
+        """Returns where the next value goes."""
+        self._values[key] = at, (layout := Layout(value))
+        for number, (tensor, start) in enumerate(layout.starts.items()):
+            if not tensor.abstract:
+                name = self._slab_names[key, tensor] = names.get(tensor, f"{key} (tensor {number})")
+                self.tensors[name], self._slabs[name] = tensor, at + start
+        return at + layout.size
 
     def prepare(self, path: Path) -> None:
         path.mkdir()

@@ -10,4 +10,4 @@ COMMITTED = "commit_success.txt"
 SHARDINGS = "_sharding"
 ARRAYS = "array_metadatas"
 SEQUENCE_KEY, DICT_KEY = 1, 2
-EMPTY = {"None": None, "Dict": {}, "List": [], "Tuple": ()}
+EMPTY: dict[str, object] = {"None": None, "Dict": {}, "List": [], "Tuple": ()}

@@ -35,7 +35,7 @@ def _tensor(tensor: LazyTensor, key: str) -> Pickled:
     typed = dtypes.STORAGES.get(dtypes.name_of(tensor.dtype))
     kind, count = (f"torch.{typed}", tensor.box.size) if typed else ("torch.storage.UntypedStorage", tensor.nbytes)
     storage = _Persistent(("storage", Pickled(kind), key, "cpu", count))
-    args = (storage, 0, tensor.shape, c_strides([max(size, 1) for size in tensor.shape]), False, OrderedDict())
+    args: tuple = (storage, 0, tensor.shape, c_strides([max(size, 1) for size in tensor.shape]), False, OrderedDict())
     if typed:
         recipe = Pickled("torch._utils._rebuild_tensor_v2", args)
     else:

@@ -42,7 +42,7 @@ class TorchState:
 
     def settings(self, name: str) -> dict[str, Any] | None:
         group = self.parameters[name].group
-        return group and group.values
+        return group.values if group else None
 
     def algorithm(self, name: str) -> Algorithm:
         return identify(self.settings(name), self.parameters[name].slots)
@@ -103,7 +103,7 @@ def read(side: Side, given_names: Sequence[str] = (), is_parameter: Callable[[st
             if key in keys or (is_parameter(key) if is_parameter else not members):
                 parameter = state.parameters.setdefault(keys.get(key, key), Parameter(home, flat))
                 parameter.home, parameter.slots[slot] = home, path
-    if given_names and (next(names, None) or not set(given_names) <= state.parameters.keys()):
+    if given_names and (next(names, "") or not set(given_names) <= state.parameters.keys()):
         raise BridgeError(
             f"Sections has {len(given_names)} param_names, and the optimizer {len(state.parameters)} parameters."
         )

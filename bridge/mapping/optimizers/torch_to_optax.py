@@ -206,7 +206,7 @@ class ToOptax:
             if field in ("b1", "b2"):
                 value = (self._setting(owners, "betas") or (None, None))[field == "b2"]
             else:
-                value = self._setting(owners, _SETTINGS.get(field, field))
+                value = self._setting(owners, _SETTINGS.get(str(field), str(field)))
             if value is None and has_value(wanted):
                 return self.draft.keep(path, "torch has no such setting")
             if (value := 0.0 if field in ("eps_root", "initial_scale") else value) is not None:
