@@ -7,7 +7,6 @@ import sys
 import zipfile
 from collections import OrderedDict
 
-import numpy as np
 import pytest
 import torch
 import typer.main
@@ -16,22 +15,23 @@ import bridge
 from bridge.cli.commands import app
 from tests.support import DATA, ROOT, stock
 
-SELECT = "subtree=None, include=(), exclude=(), dtype=None"
+PICK = "subtree=None, include=(), exclude=(), dtype=None"
 SIGNATURES = {
-    "to_jax": f"source, *, like=None, rules=(), mesh=None, copy=True, {SELECT}, direction=None, progress=None",
-    "to_torch": f"source, *, like=None, rules=(), mesh=None, copy=True, lr=None, {SELECT}, direction=None, progress=None",
+    "to_jax": f"source, *, like=None, rules=(), mesh=None, copy=True, {PICK}, direction=None, progress=None",
+    "to_torch": f"source, *, like=None, rules=(), mesh=None, copy=True, lr=None, {PICK}, direction=None, progress=None",
     "convert": "source, destination, *, to=None, like=None, rules=(), direction=None, lr=None, step=None, "
-    f"item='default', max_memory='512MiB', overwrite=False, {SELECT}, group=None, progress=None",
-    "plan": f"source, *, to=None, like=None, rules=(), direction=None, lr=None, {SELECT}",
+    f"item='default', max_memory='512MiB', overwrite=False, {PICK}, group=None, progress=None",
+    "plan": f"source, *, to=None, like=None, rules=(), direction=None, lr=None, {PICK}",
     "inspect": "source",
-    "verify": f"source, converted=None, *, like=None, rules=(), direction=None, lr=None, {SELECT}, progress=None",
+    "verify": f"source, converted=None, *, like=None, rules=(), direction=None, lr=None, {PICK}, progress=None",
     "get_state": "model, optimizers=(), *, ignored_modules=None, ignored_states=None",
     "set_state": "model, optimizers=(), *, state, strict=True, broadcast_from_rank0=False",
     "gather": "state, *, cpu_offload=False, ranks_only=(), group=None",
     "map_state": "fn, state",
     "OrbaxWriter": "path, *, rules=(), like=None, step=None, overwrite=False, item='default', max_memory='512MiB'",
     "OrbaxReader": "path, *, rules=(), lr=None",
-    "Rule": "torch, jax, layout=None, sizes=<factory>, *, collection=None, flip=(), scale=1.0, offset=0.0, variant=None",
+    "Rule": "torch, jax, layout=None, sizes=<factory>, *, collection=None, flip=(), scale=1.0, offset=0.0, "
+    "variant=None",
     "Skip": "torch=None, jax=None, reason=''",
     "Keep": "torch=None, jax=None, reason=''",
     "Tie": "torch, to, *, optional=False",
@@ -78,7 +78,7 @@ def format_1_state():
     weight = torch.arange(15.0).reshape(5, 3)
     model = OrderedDict([("embed.weight", weight), ("head.weight", weight), ("n", torch.tensor(2**40))])
     model["fc.weight"] = torch.arange(9.0).reshape(3, 3).bfloat16()
-    extras = {3: (b"", float("inf"), {1}), "a/b": np.arange(3), "empty": torch.ones(0, 2), "dtype": torch.int8}
+    extras = {3: (b"", float("inf"), {1}), "a/b": torch.arange(3), "empty": torch.ones(0, 2), "dtype": torch.int8}
     return {"model": model, "step": 7, "name": "run", "extras": extras}
 
 

@@ -1,5 +1,6 @@
 """Reading the TOML that users write, with errors that name the file, the table and the field."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,13 +20,15 @@ T = TypeVar("T", bound=Table)
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise BridgeError(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise BridgeError(f"{path} is not UTF-8, which TOML requires. Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BridgeError(f"{path} is not valid TOML: {error}.") from error
+        line = re.search(r"line (\d+)", str(error))
+        shown = " That line is " + ascii(text.split("\n")[int(line[1]) - 1][:200]) if line else ""  # shows odd spaces
+        raise BridgeError(f"{path} is not valid TOML: {error}.{shown}") from error
 
 
 def validated(model: type[T], data: Any, where: str, problems: Problems) -> T | None:

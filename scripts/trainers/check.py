@@ -21,7 +21,7 @@ import bridge
 
 HERE = Path(__file__).parent
 # No two axes have the same size, and the square root of the head size is not a power of two.
-SIZES = argparse.Namespace(width=20, layers=5, heads=6, kv_heads=2, head_dim=8, hidden=28, vocabulary=36)
+SIZES = argparse.Namespace(width=24, layers=5, heads=6, kv_heads=2, head_dim=8, hidden=28, vocabulary=36)
 EXPERTS = 4
 TOKENS = np.random.default_rng(0).integers(2, SIZES.vocabulary, (2, 16)).tolist()
 MAXTEXT = {
@@ -84,15 +84,12 @@ def torchtitan(folder, steps, fused=True, tied=False):
 
 
 def hugging_face(family, folder):
-    sizes = {
-        "hidden_size": SIZES.width,
-        "num_hidden_layers": SIZES.layers,
-        "num_attention_heads": 2,
-        "num_key_value_heads": SIZES.kv_heads,
-    }
     config = transformers.AutoConfig.for_model(
         family,
-        **sizes,
+        hidden_size=SIZES.width,
+        num_hidden_layers=SIZES.layers,
+        num_attention_heads=SIZES.heads,
+        num_key_value_heads=SIZES.kv_heads,
         head_dim=SIZES.head_dim,
         intermediate_size=SIZES.hidden,
         vocab_size=SIZES.vocabulary,
@@ -101,10 +98,6 @@ def hugging_face(family, folder):
         tie_word_embeddings=False,
         num_local_experts=EXPERTS,
     )
-    config.num_attention_heads = SIZES.heads
-    type(config).validate_architecture = type(config).validate = lambda self: (
-        None
-    )  # the width need not divide by the heads
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for parameter in model.parameters():
@@ -239,6 +232,8 @@ def record(work, folder):
     }
     for name, path in copies.items():
         shutil.copytree(work / path, folder / name)
+    for marker in folder.rglob("commit_success.txt"):
+        marker.write_text("")  # it names the temporary folder
 
 
 if __name__ == "__main__":

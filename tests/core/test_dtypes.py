@@ -62,6 +62,7 @@ def test_dtype_casts_the_model_and_never_counters_or_moments(tmp_path):
         and result["model"]["n"].dtype == torch.int64
     )
     stock.assert_identical(result["optim"], state["optim"])
+    assert bridge.to_torch({"w": torch.ones(2), "step": torch.tensor(1001.0)}, dtype="bf16")["step"] == 1001
     with pytest.raises(bridge.BridgeError, match="dtype must be one of"):
         bridge.to_torch(state, dtype="int8")
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from torch.distributed._shard import sharded_tensor
@@ -15,6 +17,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import bridge
 from bridge import Rule
 from bridge.core import extents
+from examples import tiny_flax, tiny_torch
 from tests.pytorch.test_gather import shard
 from tests.support import ranks, stock, training
 
@@ -107,6 +110,39 @@ def _across_processes(folder):
 @pytest.mark.parametrize("size", [2, 4])
 def test_dtensors_and_global_arrays_in_the_same_processes(size, tmp_path):
     assert all(ranks.run(size, _across_processes, tmp_path, with_jax=True))
+
+
+def _live_migration(folder):
+    model, optimizer, scheduler = tiny_torch.build()
+    tiny_torch.train(model, optimizer, scheduler, 3)
+    state, twin = bridge.get_state(model, optimizer), nnx.eval_shape(lambda: tiny_flax.Transformer(nnx.Rngs(0)))
+    rules = bridge.infer_rules(model, twin)
+    transformation = bridge.to_optax(state, rules=rules, schedule=tiny_flax.SCHEDULE)
+    like = {"model": twin, "optimizer": nnx.eval_shape(lambda m: nnx.Optimizer(m, transformation, wrt=nnx.Param), twin)}
+    dcp.save(state, storage_writer=bridge.OrbaxWriter(folder / "saved", like=like, rules=rules))
+    assert bridge.verify(training.full(state), folder / "saved").ok
+
+    moved = bridge.to_jax(state, like=like, rules=rules)
+    assert not moved["model"].embed.embedding[...].is_fully_replicated
+    in_flax = tiny_flax.train(moved["model"], moved["optimizer"], 6)
+    assert np.allclose(in_flax, tiny_torch.train(model, optimizer, scheduler, 6), atol=1e-5)
+
+    bridge.convert(moved, folder / "jax", to="orbax")
+    expected = stock.tensors(training.full(bridge.get_state(model, optimizer)))
+    for live in (True, False):
+        other, fresh, _ = tiny_torch.build()
+        back, options = bridge.get_state(other, fresh), {"rules": rules, "lr": tiny_flax.SCHEDULE}
+        if live:
+            back = bridge.to_torch(moved, like=back, **options)
+        else:
+            dcp.load(back, storage_reader=bridge.OrbaxReader(folder / "jax", **options))
+        bridge.set_state(other, fresh, state=back)
+        torch.testing.assert_close(stock.tensors(training.full(bridge.get_state(other, fresh))), expected)
+    return fresh.param_groups[0]["lr"] == pytest.approx(optimizer.param_groups[0]["lr"])
+
+
+def test_a_running_job_hands_its_optimizer_to_optax_and_takes_it_back(tmp_path):
+    assert all(ranks.run(2, _live_migration, tmp_path, with_jax=True))
 
 
 def _without_jax_distributed():

@@ -108,6 +108,15 @@ def test_groups_frozen_parameters_unequal_steps_and_a_schedule(tmp_path):
         ), name
 
 
+def test_a_fresh_optimizer_is_told_what_is_frozen():
+    parameters, _, source = trained(steps=0)
+    transformation = bridge.to_optax(source, rules=RULES, frozen="t*")
+    state, start = step_optax(transformation, template(parameters, transformation), range(2)), in_jax(parameters)
+    assert [
+        name for name in start if jax.tree.all(jax.tree.map(np.array_equal, start[name], state["params"][name]))
+    ] == ["tall"]
+
+
 def test_a_sequential_scheduler_is_brought_to_the_count():
     def make():
         parameters, optimizer, _ = trained(steps=0)
