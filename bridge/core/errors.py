@@ -73,9 +73,12 @@ class Problems:
 
 def nearest(name: str, names: Iterable[str]) -> str:
     """A sentence that offers the closest of `names`, with a leading space, or nothing."""
+    return f" The nearest is {close}." if (close := closest(name, names)) else ""
+
+
+def closest(name: str, names: Iterable[str]) -> str | None:
     pool = list(names)
     if len(pool) > 50:  # difflib is slow, and a failing plan may ask thousands of times
         tail = name[-8:]
         pool = sorted(pool[:5000], key=lambda other: (not other.endswith(tail), abs(len(other) - len(name))))[:50]
-    close = difflib.get_close_matches(name, pool, n=1, cutoff=0.5)
-    return f" The nearest is {close[0]}." if close else ""
+    return next(iter(difflib.get_close_matches(name, pool, n=1, cutoff=0.5)), None)

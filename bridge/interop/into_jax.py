@@ -12,7 +12,7 @@ from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import flatten, is_instance, walk
 from bridge.core.values import built
-from bridge.interop.residence import is_on_devices, tensors_of
+from bridge.interop.residence import is_on_devices, tensors_of, unmoved
 from bridge.jobs.sources import Source
 from bridge.mapping.planner import Planned
 from bridge.pytrees import building, structure
@@ -48,7 +48,9 @@ def into_jax(
                 values[path] = tensor.load()
                 continue
             sharding = building.concrete(name, getattr(template, "sharding", None), mesh)
-            if sharding is None:
+            if not getattr(template, "committed", True) and mesh is None and not is_on_devices(tensor):
+                sharding = None  # as free to move between devices as the template is
+            elif sharding is None:
                 sharding = _default(name, tensor, mesh, devices, like is not None, uneven)
             chosen[path] = names.setdefault((tensor, sharding), name)
             wanted.setdefault(chosen[path], (building.canonical(name, tensor), sharding))
@@ -64,11 +66,9 @@ def into_jax(
 
 def _default(name: str, tensor: LazyTensor, mesh: Any, devices: Any, has_like: bool, uneven: list[str]) -> Any:
     """The sharding of a tensor that `like` gives none. None is one device, or for live shards, XLA's choice."""
-    own = tensor
-    while len(own.inputs) == 1 and hasattr(own, "compute"):  # a cast moves nothing
-        own = own.inputs[0]
+    own = unmoved(tensor)
     if isinstance(own, JaxArray) and mesh is None:
-        return own.array.sharding
+        return own.array.sharding if own.array.committed else None
     if devices and devices.is_split and not has_like and mesh is None and is_on_devices(tensor):
         raise BridgeError(
             f"{name} is sharded over several processes, and a global jax.Array needs jax.distributed. Call "
@@ -95,7 +95,7 @@ def _arrays(
         direct = {
             name: (tensor, data, sharding)
             for name, (tensor, sharding) in wanted.items()
-            if (data := data_of(tensor)) is not None
+            if (data := data_of(tensor)) is not None and (is_on_devices(tensor) or not copy)
         }
         arrays = devices.arrays(direct, share=not copy)
     for name in sorted(wanted.keys() - arrays.keys()):  # collectives, so in the same order everywhere

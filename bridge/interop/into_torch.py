@@ -1,6 +1,6 @@
 """Carries out a plan into torch tensors."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +14,22 @@ from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import is_instance, walk
 from bridge.core.values import built
-from bridge.interop.residence import is_on_devices, tensors_of
+from bridge.interop.residence import is_on_devices, tensors_of, unmoved
 from bridge.mapping.planner import Planned
 from bridge.pytorch.layouts import Layout, grid_of
 from bridge.pytorch.opening import TorchSpread, data_of
 from bridge.pytorch.placing import Place, Request, fetch
 from bridge.pytorch.tensors import TorchTensor, as_numpy, torch_dtype
+
+
+class _Result(NamedTuple):
+    """A tensor to make, or if there is one to fill, `into`."""
+
+    name: str
+    tensor: LazyTensor
+    place: Place
+    into: Any
+    paths: list[tuple]  # several, if they are tied
 
 
 def into_torch(
@@ -36,37 +46,36 @@ def into_torch(
         devices = Devices(team, [tensor for _, tensor in tensors.values()])
 
     values: dict[tuple, Any] = {}
-    jobs: dict[Any, tuple[str, LazyTensor, Place, Any, list[tuple]]] = {}  # tied entries are one job
+    results: dict[tuple, _Result] = {}
     for path, (name, tensor) in sorted(tensors.items(), key=lambda item: item[1][0]):
         template = planned.targets.get(path)
         if tensor.role == "numpy" or isinstance(getattr(template, "live", None), np.ndarray):
             values[path] = tensor.load()
             continue
         place = _place(name, tensor, template, mesh, devices)
-        filled = (
-            template if in_place and isinstance(template, TorchTensor | TorchSpread) and not template.abstract else None
-        )
-        jobs.setdefault(
-            (tensor, place.device, place.layout, id(place.sharded), filled), (name, tensor, place, filled, [])
-        )[4].append(path)
+        is_live = isinstance(template, TorchTensor | TorchSpread) and not template.abstract
+        into = template if in_place and is_live else None
+        key = tensor, place.device, place.layout, id(place.sharded), into
+        results.setdefault(key, _Result(name, tensor, place, into, [])).paths.append(path)
 
-    def run(batch: list[tuple[str, LazyTensor, Place, Any, list[tuple]]], share: bool) -> None:
+    def make(batch: list[_Result], share: bool) -> None:
         requests = [
-            Request(name, _data(name, tensor, devices, copy), place.boxes(tensor.shape), place.device, _memory(filled))
-            for name, tensor, place, filled, _ in batch
+            Request(name, _data(name, tensor, devices, copy), place.boxes(tensor.shape), place.device, _memory(into))
+            for name, tensor, place, into, _ in batch
         ]
-        for (_, tensor, place, filled, paths), pieces in zip(
-            batch, fetch(requests, team, share, progress), strict=True
-        ):
-            result = filled.live if filled else place.assemble(pieces, torch_dtype(tensor.dtype))
-            if tensor.role == "parameter" and not filled and result.is_floating_point():
-                result = torch.nn.Parameter(result)
-            values.update(dict.fromkeys(paths, result))
+        fetched = fetch(requests, team, share, progress)
+        for (_, tensor, place, into, paths), pieces in zip(batch, fetched, strict=True):
+            made = into.live if into else place.assemble(pieces, torch_dtype(tensor.dtype))
+            if tensor.role == "parameter" and not into and made.is_floating_point():
+                made = torch.nn.Parameter(made)
+            values.update(dict.fromkeys(paths, made))
 
-    computed = {key for key, job in jobs.items() if job[1].inputs and is_on_devices(job[1])}
-    run([job for key, job in jobs.items() if key not in computed], share=not copy)
-    for job in (job for key, job in jobs.items() if key in computed):  # one at a time, to bound the devices' memory
-        run([job], share=False)
+    def is_computed(result: _Result) -> bool:
+        return bool(result.tensor.inputs) and is_on_devices(result.tensor)
+
+    make([result for result in results.values() if not is_computed(result)], share=not copy)
+    for result in filter(is_computed, results.values()):  # one at a time, to bound the devices' memory
+        make([result], share=False)
     return walk(lambda path, leaf: values[path] if path in values else built(leaf, _whole), planned.tree)
 
 
@@ -100,10 +109,7 @@ def _place(name: str, tensor: LazyTensor, template: Any, mesh: Any, devices: Any
     template = getattr(template, "modelled_on", None) or template
     if isinstance(live := getattr(template, "live", None), torch.Tensor):
         return Place.of(live, template.shards) if hasattr(template, "shards") else Place.of(live, None)
-    own = tensor
-    while len(own.inputs) == 1 and hasattr(own, "compute"):  # a cast moves nothing
-        own = own.inputs[0]
-    first = roots(tensor)[0].live
+    own, first = unmoved(tensor), roots(tensor)[0].live
     if mesh is None and isinstance(own, TorchSpread):
         return Place.of(own.live, own.shards)
     sharding = getattr(own.live, "sharding", None)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from bridge.core import dtypes
+from bridge.core.elementwise import Computed
 from bridge.core.errors import Problems
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import Path, flatten, labels
@@ -19,6 +20,11 @@ def is_on_devices(tensor: LazyTensor) -> bool:
         return any(getattr(device, "platform", getattr(device, "type", "cpu")) != "cpu" for device in devices)
 
     return any(map(is_remote, roots(tensor)))
+
+
+def unmoved(tensor: LazyTensor) -> LazyTensor:
+    """The tensor whose elements this one has in the same places, as a cast has."""
+    return unmoved(tensor.inputs[0]) if isinstance(tensor, Computed) else tensor
 
 
 def tensors_of(tree: Any, available: Collection[str], framework: str) -> dict[Path, tuple[str, LazyTensor]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import Abstract, LazyTensor
-from bridge.core.tree import Index, Path, flatten, nest
+from bridge.core.tree import Index, Path, dotted, flatten, nest
 from bridge.mapping import leftovers, weights
 from bridge.mapping.binding import Matcher
 from bridge.mapping.crossing import Crossing
@@ -72,13 +72,8 @@ def by_sections(source: Side, target: Side | None, request: Request) -> Crossing
     crossing = Crossing(source, target, request)
     state, template = torch_shaped(source, crossing), torch_shaped(target, crossing)
     weights.plan_model(crossing, state if request.forward else template)
-    if (
-        target is None
-        and request.forward
-        and crossing.sections.outline
-        and state.parameters
-        and not crossing.draft.problems
-    ):
+    is_outlined = target is None and request.forward and crossing.sections.outline and state.parameters
+    if is_outlined and not crossing.draft.problems:
         return by_sections(source, sides(_outlined(crossing), True, request)[0], request)
 
     holder = source.optax
@@ -91,7 +86,7 @@ def by_sections(source: Side, target: Side | None, request: Request) -> Crossing
         crossing.draft.problems.add(
             source.name(holder),
             "torch's param_groups cannot be told from Optax's state. Give a torch checkpoint that has an optimizer as "
-            f"like, or leave this out with --exclude '{'.'.join(map(str, holder))}'.",
+            f"like, or leave this out with --exclude '{dotted(holder)}'.",
         )
     elif source.torch_optimizers and target and target.optax is not None:
         ToOptax(crossing, state).plan()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from bridge.core.box import Shape
-from bridge.core.errors import BridgeError, Problems, nearest
+from bridge.core.errors import BridgeError, Problems, closest, nearest
 from bridge.mapping.ends import End, Member, ends
 from bridge.mapping.moves import Move
 from bridge.mapping.rules import Rule
@@ -101,7 +101,7 @@ class Matcher:
     def _unmatched(self, name: str, shape: Shape, like: Mapping[str, Shape]) -> str:
         near = nearest(name, [source.pattern.text for _, source, _ in self._rules]).replace("is", "rule is", 1)
         free = [other for other, found in like.items() if sorted(found) == sorted(shape) and not self.gives(other)]
-        if other := nearest(name.replace(".", "/") if self.forward else name.replace("/", "."), free)[16:-1]:
+        if other := closest(name.replace(".", "/") if self.forward else name.replace("/", "."), free):
             pair = (name, other) if self.forward else (other, name)
             layout = ', "o i -> i o"' * (len(shape) == 2 and like[other] != shape)
             return f'no rule matches. Rule("{pair[0]}", "{pair[1]}"{layout}) would fit its shape.'

@@ -24,58 +24,70 @@ def _names(side: Side) -> dict[Path, str]:
 
 def pass_through(crossing: Crossing) -> None:
     """Send on what is left of the source."""
-    source, target, draft = crossing.source, crossing.target, crossing.draft
-    in_model, like_model = _names(source), _names(target) if target else {}
-    places: dict[object, Path] = {}
-    for path, wanted in draft.open_places():
-        assert target
-        is_place = not is_empty(wanted) or (wanted is None and target.separator == ".")  # in JAX, None is no leaf
-        if is_place and not crossing.statement(target, [target.name(path), like_model.get(path, "")]):
-            places |= {spelling: path for spelling in _spellings(target, path) if spelling not in places}
-    pending = [path for path in source.leaves if not crossing.leave(path, *filter(None, [in_model.get(path)]))]
-
-    for path in pending:
-        leaf, name = source.leaves[path], source.name(path)
-        place = (
-            next((places[s] for s in _spellings(source, path) if s in places), None)
-            if target
-            else crossing.relocated(path)
-        )
-        if isinstance(leaf, Refused):
+    source, draft = crossing.source, crossing.draft
+    in_model, places = _names(source), _open_places(crossing)
+    for path, leaf in source.leaves.items():
+        if crossing.leave(path, *filter(None, [in_model.get(path)])) or isinstance(leaf, Refused):
             continue
-        if children(leaf) == [] and target is None:
-            draft.values[crossing.relocated(path)] = leaf
-            continue
-        if (
-            place is None
-            and crossing.by_name
-            and target
-            and (place := _new_slot(source, target, path))
-            and isinstance(leaf, LazyTensor)
-        ):
-            crossing.make_room(place, str(place[-2]), Moved(leaf, [], leaf.dtype))
-        if place is not None:
-            if isinstance(leaf, LazyTensor):
-                crossing.put(place, Moved(leaf, [], leaf.dtype), [path], in_model=path in in_model)
-            else:
-                draft.put(place, leaf, name)
-        elif (
-            crossing.request.partial
-            or not isinstance(leaf, LazyTensor)
-            or not (path in in_model or source.in_optimizer(path))
-        ):
-            draft.drop(path, name, leaf, "stored", "like has no place for it")
-            draft.homeless += [name] * (not is_empty(leaf))
-        elif path in in_model:
-            near = nearest(name, [target.name(path) for path, _ in draft.open_places()] if target else ())
-            draft.problems.add(name, f"like has no place for it. Add a Rule or a Skip, or exclude it.{near}")
-        elif target and (target.torch_optimizers or target.optax is not None):
-            draft.problems.add(name, "like's optimizer has no place for it. Skip it, or exclude it.")
+        if crossing.target is None:
+            place: Path | None = crossing.relocated(path)
         else:
-            section = source.name(source.optax or source.torch_optimizers[0])
-            draft.problems.add(
-                section, f"like has no optimizer. Give it one, or leave this out with --exclude '{section}'."
-            )
+            place = next((places[spelling] for spelling in _spellings(source, path) if spelling in places), None)
+            place = _new_slot(crossing, path) if place is None else place
+
+        if place is None:
+            _without_place(crossing, path, path in in_model)
+        elif isinstance(leaf, LazyTensor):
+            crossing.put(place, Moved(leaf, [], leaf.dtype), [path], in_model=path in in_model)
+        elif children(leaf) == []:
+            draft.values[place] = leaf
+        else:
+            draft.put(place, leaf, source.name(path))
+
+
+def _open_places(crossing: Crossing) -> dict[object, Path]:
+    """The entries of `like` that a source entry may fill, by each of their spellings."""
+    places: dict[object, Path] = {}
+    if target := crossing.target:
+        in_model = _names(target)
+        for path, wanted in crossing.draft.open_places():
+            is_place = not is_empty(wanted) or (wanted is None and target.separator == ".")  # in JAX, None is no leaf
+            if is_place and not crossing.statement(target, [target.name(path), in_model.get(path, "")]):
+                places |= {spelling: path for spelling in _spellings(target, path) if spelling not in places}
+    return places
+
+
+def _new_slot(crossing: Crossing, path: Path) -> Path | None:
+    """A slot's own path, if `like` has its optimizer there, with no state for its parameter yet."""
+    source, target, root = crossing.source, crossing.target, path[:-3]
+    assert target
+    if not crossing.by_name or path[-3:-2] != ("state",) or root not in source.torch_optimizers:
+        return None
+    if root not in target.torch_optimizers or branch(target.tree, root).get("state", {}).get(path[-2]):
+        return None
+    if isinstance(leaf := source.leaves[path], LazyTensor):
+        crossing.make_room(path, str(path[-2]), Moved(leaf, [], leaf.dtype))
+    return path
+
+
+def _without_place(crossing: Crossing, path: Path, in_model: bool) -> None:
+    """The model's and the optimizer's tensors are refused. All else is reported, and kept in bridge.json."""
+    source, target, draft = crossing.source, crossing.target, crossing.draft
+    assert target
+    leaf, name = source.leaves[path], source.name(path)
+    if crossing.request.partial or not (isinstance(leaf, LazyTensor) and (in_model or source.in_optimizer(path))):
+        draft.drop(path, name, leaf, "stored", "like has no place for it")
+        draft.homeless += [name] * (not is_empty(leaf))
+    elif in_model:
+        near = nearest(name, [target.name(path) for path, _ in draft.open_places()])
+        draft.problems.add(name, f"like has no place for it. Add a Rule or a Skip, or exclude it.{near}")
+    elif target.torch_optimizers or target.optax is not None:
+        draft.problems.add(name, "like's optimizer has no place for it. Skip it, or exclude it.")
+    else:
+        section = dotted(source.optax or source.torch_optimizers[0])
+        draft.problems.add(
+            section, f"like has no optimizer. Give it one, or leave this out with --exclude '{section}'."
+        )
 
 
 def with_source_lists(like: Any, source: Side) -> Any:
@@ -96,34 +108,21 @@ def with_source_lists(like: Any, source: Side) -> Any:
     return visit((), like)
 
 
-def _new_slot(source: Side, target: Side, path: Path) -> Path | None:
-    """A slot's own path, if `like` has its optimizer there, with no state for its parameter."""
-    root = path[:-3]
-    if path[-3:-2] != ("state",) or root not in source.torch_optimizers or root not in target.torch_optimizers:
-        return None
-    return None if branch(target.tree, root).get("state", {}).get(path[-2]) else path
-
-
 def fill_from_like(crossing: Crossing) -> None:
     """Settle each entry of `like` that has no source. Towards torch, its groups and other plain values need no Keep."""
     target, draft, undoing = crossing.target, crossing.draft, crossing.request.undoing
-    lenient = not (crossing.forward or crossing.by_name)
+    keeps_plain = not (crossing.forward or crossing.by_name)
     assert target
     in_model = _names(target)
     sources = [crossing.source.name(path) for path in crossing.source.leaves]
     for path, leaf in draft.open_places():
         name = target.name(path)
         statement = crossing.statement(target, [name, in_model.get(path) or crossing.slot_names.get(path, "")])
+        is_free = is_empty(leaf) or (keeps_plain and not isinstance(leaf, LazyTensor))
         if isinstance(leaf, Refused):
             if not isinstance(statement, Skip):
                 draft.problems.add(name, f"like's entry {leaf.reason}. Skip it.")
-        elif has_value(leaf) and (
-            statement
-            or is_empty(leaf)
-            or undoing
-            or crossing.request.lenient
-            or (lenient and not isinstance(leaf, LazyTensor))
-        ):
+        elif has_value(leaf) and (statement or is_free or undoing or crossing.request.lenient):
             draft.keep(path, statement.reason if statement else "")
         elif isinstance(statement, Skip) or (statement and undoing):
             draft.omit(path, statement.reason)

@@ -103,8 +103,11 @@ class FromOptax:
             return
 
         for slot_name, known in algorithm.slots.items():
-            if (moved := self._tensor(name, owners, slot_name, algorithm)) is not None:
-                field = moved.layout if slot_name in factored.SLOTS else known.field
+            if slot_name in factored.SLOTS:
+                field, moved = self._factor(owners[0], slot_name)
+            else:
+                field, moved = known.field, self._tensor(name, slot_name, algorithm)
+            if moved is not None:
                 path = parameter.slots.get(slot_name) or parameter.path(slot_name)
                 sources = [self.slots[owner][field] for owner in moved.sources]
                 if parameter.slots and slot_name not in parameter.slots:
@@ -133,26 +136,24 @@ class FromOptax:
                 note = "this Optax state has no count, so its update does not depend on one"
                 self.draft.put(path, self.template.scalar(name) or 0.0, None, "kept", note=note)
 
-    def _tensor(self, name: str, owners: list[str], slot: str, algorithm: Algorithm) -> Moved | None:
+    def _factor(self, owner: str, slot: str) -> tuple[str, Moved | None]:
+        """The field that holds one of Adafactor's two statistics of a matrix, and its value."""
+        move, fields = self.mover.move_of(owner), self.slots[owner]
+        shape = move.source_shapes[owner] if move else ()
+        for unused in fields.keys() & (("v_row", "v_col") if len(shape) < 2 else ("v",)):
+            path = fields[unused].path
+            if path not in self.draft.used and self.source.leaves[path].shape == (1,):
+                self._drop(path, "a placeholder in Optax")
+        if len(shape) < 2 or (field := factored.field_of(slot, move, shape)) not in fields:
+            return "", None
+        tensor: LazyTensor = self.source.leaves[fields[field].path]
+        if tensor.box.size not in shape:
+            raise BridgeError("torch factors every matrix, and Optax did not. Use min_dim_size_to_factor=0.")
+        size = tensor.box.size
+        return field, Moved(Padded(tensor, (size, 1) if slot == "row_var" else (1, size)), [owner], tensor.dtype)
+
+    def _tensor(self, name: str, slot: str, algorithm: Algorithm) -> Moved | None:
         known = algorithm.slots[slot]
-        if algorithm.name == "Adafactor":
-            move = self.mover.move_of(owners[0])
-            shape = move.source_shapes[owners[0]] if move else ()
-            fields = self.slots[owners[0]]
-            for unused in ("v_row", "v_col") if len(shape) < 2 else ("v",):
-                if (
-                    unused in fields
-                    and fields[unused].path not in self.draft.used
-                    and len(self.source.leaves[fields[unused].path].shape) == 1
-                ):
-                    self._drop(fields[unused].path, "a placeholder in Optax")
-            if (slot in factored.SLOTS) != (len(shape) > 1):
-                return None
-            if slot in factored.SLOTS:
-                field = factored.field_of(slot, move, shape)
-                tensor: LazyTensor = self.source.leaves[fields[field].path]
-                size = tensor.box.size
-                return Moved(Padded(tensor, (size, 1) if slot == "row_var" else (1, size)), owners, tensor.dtype, field)
         if (key := (algorithm.name, slot)) not in self._moved:
             mine = {o for n, found in self.mover.owners.items() if self._uses(n, algorithm, slot) for o in found}
             tensors = {

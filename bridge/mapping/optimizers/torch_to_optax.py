@@ -98,9 +98,11 @@ class ToOptax:
             if wanted.shape != (1,):
                 raise BridgeError("torch factors every matrix. Build the template with min_dim_size_to_factor=0.")
             return self._derive(slot.path, filled((1,), wanted.dtype), "a placeholder in Optax")
-        moved = (
-            self._factor(slot, owners[0]) if name in factored.SLOTS and slots else self._tensor(name, algorithm, slot)
-        )
+        moved: Moved | None
+        if name in factored.SLOTS and slots:
+            name, moved = self._factor(slot, owners[0])
+        else:
+            moved = self._tensor(name, algorithm, slot)
         if moved is None:
             return None
         if algorithm.name == "RMSprop" and self.template.has_rate_inside(slot):
@@ -113,8 +115,7 @@ class ToOptax:
         if algorithm.approximate:
             moved = moved._replace(status="approximate", note=algorithm.approximate)
         held = [self.state.parameters[owner].slots for owner in moved.sources]
-        source = next(s for s in factored.SLOTS if moved.layout == s) if name in factored.SLOTS else name
-        return self.crossing.put(slot.path, moved, [slots[source] for slots in held])
+        return self.crossing.put(slot.path, moved, [slots[name] for slots in held])
 
     def _tensor(self, name: str, algorithm: Algorithm, slot: OptaxSlot) -> Moved | None:
         if (key := (algorithm.name, name)) not in self._moved:
@@ -133,13 +134,14 @@ class ToOptax:
         self.draft.used.update(filter(None, held))
         return self._moved[key].get(slot.name)  # if it is not there, the reason is among the problems
 
-    def _factor(self, slot: OptaxSlot, owner: str) -> Moved:
+    def _factor(self, slot: OptaxSlot, owner: str) -> tuple[str, Moved]:
+        """Which of torch's two statistics this slot holds, and its value."""
         slots, move = self.state.parameters[owner].slots, self.mover.move_of(owner)
         self.draft.used.update(slots[name] for name in factored.SLOTS)
         shape = move.target_shapes[slot.name] if move else ()
         name = next(name for name in factored.SLOTS if factored.field_of(name, move, shape) == slot.field)
         tensor = self.state.leaves[slots[name]]
-        return Moved(Padded(tensor, (tensor.box.size,)), [owner], tensor.dtype, name)
+        return name, Moved(Padded(tensor, (tensor.box.size,)), [owner], tensor.dtype)
 
     def _derive(self, path: Path, value: Any, note: str) -> None:
         self.draft.put(path, value, None, "derived", note=note)
