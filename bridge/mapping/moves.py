@@ -75,12 +75,13 @@ class Move:
             sizes.check_fit(name, member, found[member])
         named |= {alias: sizes[name] for name, alias in sizes.aliases.items() if name in sizes and alias not in named}
         sizes.check_solved()
-        expected = set(sizes.members(self.source))
-        if missing := sorted(expected - self.sources.keys()):
+        expected = sizes.members(self.source)
+        if missing := [member for member in expected if member not in self.sources]:
             name = self.source.name(self.shared, missing[0])
             raise BridgeError(f"{name} is missing. A stack needs every label, or every index from 0.")
-        if extra := sorted(self.sources.keys() - expected):
+        if extra := sorted(self.sources.keys() - set(expected)):
             raise BridgeError(f"{self.sources[extra[0]]} is beyond the stack's length, with {sizes}.")
+        self.sources = {member: self.sources[member] for member in expected}
         self.targets = {member: self.target.name(self.shared, member) for member in sizes.members(self.target)}
 
     def apply(self, tensors: Mapping[str, LazyTensor], scaling: Scaling | None = WEIGHT) -> dict[str, LazyTensor]:

@@ -73,6 +73,7 @@ def test_grouped_query_attention_splits_unequally():
 def test_experts_and_layers_stack_in_numeric_order():
     state = {f"l.{n}.e.{x}.w": torch.full((2, 3), 100.0 * n + x) for n in sorted(range(12), key=str) for x in range(3)}
     result = bridge.to_jax(state, rules=[Rule("l.{n}.e.{x}.w", "moe/w", "o i -> x n i o")])["moe"]["w"]
+    assert bridge.plan(state, rules=[Rule("l.{n}.e.{x}.w", "w")]).entries[0].source == "l.{0..11}.e.{0..2}.w"
     assert result.shape == (3, 12, 3, 2) and np.array_equal(
         result[:, :, 0, 0], np.arange(3)[:, None] + 100 * np.arange(12)
     )
