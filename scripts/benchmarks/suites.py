@@ -43,31 +43,23 @@ def files(options):
     ratio("the time of cp, start-up aside", (ours - start) / copy, "1.5 or less")
     ratio("the time with rules, over that without", moved / ours, "1.5 or less")
 
-    once(call("peers.load_and_save", source, stock := options.memory / "stock"))
-    once(statebridge("convert", source, own := options.memory / "own"))
-    back = compare(
-        {
-            "statebridge, its own Orbax to DCP": statebridge("convert", own, out),
-            "restore + dcp.save, the same": call("peers.restore_and_save", own, out),
-            "statebridge, stock Orbax (zstd) to DCP": statebridge("convert", stock, out),
-            "restore + dcp.save, stock Orbax": call("peers.restore_and_save", stock, out),
-        },
-        out,
-        options.runs,
-    )
-    seconds = [result.seconds for result in back.values()]
-    ratio("faster from our Orbax", seconds[1] / seconds[0], "2 or more")
-    ratio("faster from stock Orbax", seconds[3] / seconds[2], "2 or more")
-    remove(stock), remove(own)
+    orbax, back = options.memory / "orbax", {}
+    for kind, make in (
+        ("its own Orbax", statebridge("convert", source, orbax)),
+        ("stock Orbax (zstd)", call("peers.load_and_save", source, orbax)),
+    ):
+        once(make)
+        commands = {
+            f"statebridge, {kind} to DCP": statebridge("convert", orbax, out),
+            "restore + dcp.save": call("peers.restore_and_save", orbax, out),
+        }
+        back = compare(commands, out, options.runs)
+        ours, theirs = back.values()
+        ratio("faster", theirs.seconds / ours.seconds, "2 or more")
+        remove(orbax)
     if options.plot:
-        _plot(
-            {
-                name: r
-                for name, r in (there | back).items()
-                if not any(word in name for word in ("start-up", "help", "own", "same"))
-            },
-            options.plot,
-        )
+        shown = {name: result for name, result in there.items() if "start-up" not in name and "help" not in name}
+        _plot(shown | back, options.plot)
 
 
 def _plot(results, path):
