@@ -52,7 +52,8 @@ def compare(commands, out, runs):
             remove(out)
     results = {name: Result(*map(statistics.median, zip(*rows, strict=True))) for name, rows in found.items()}
     for name, result in results.items():
-        print(f"{name:58}{result.seconds:8.2f} s{result.gib:7.2f} GiB", flush=True)
+        spread = f"{min(found[name]).seconds:.2f} to {max(found[name]).seconds:.2f} s"
+        print(f"{name:58}{result.seconds:8.2f} s{result.gib:7.2f} GiB   {spread}", flush=True)
     return results
 
 
