@@ -86,7 +86,7 @@ def one_chunk(path, gigabytes):
 
 
 def vast(path, ranks):
-    """Real metadata, with data files that are only holes."""
+    """Real metadata, with data files that are only holes. They add up to 5 TB, so keep them on a tmpfs."""
     with torch.device("meta"):
         shapes = {name: tensor.shape for name, tensor in _model(16384, 1024, 53248, 126, 128256).state_dict().items()}
     entries, paths, places, ends = {}, {}, {}, [0] * int(ranks)

@@ -133,7 +133,7 @@ def growth(options):
 def planning(options):
     """Planning a Llama-405B-shaped AdamW checkpoint, from its metadata"""
     for ranks in (128, 512):
-        once(call("inputs.vast", source := options.disk / "vast", ranks))
+        once(call("inputs.vast", source := options.memory / "vast", ranks))
         compare(
             {f"{ranks} ranks": statebridge("convert", source, options.disk / "out", "--dry-run")},
             options.disk / "out",
