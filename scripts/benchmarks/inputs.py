@@ -92,8 +92,9 @@ def vast(path, ranks):
     entries, paths, places, ends = {}, {}, {}, [0] * int(ranks)
     for name, shape in shapes.items():
         for key in (("model", name), ("optim", "state", name, "exp_avg"), ("optim", "state", name, "exp_avg_sq")):
-            fqn, rows, chunks = ".".join(key), -(-shape[0] // len(ends)), []
+            rows, chunks = -(-shape[0] // len(ends)), []
             for rank in range(len(ends)):
+                fqn = ".".join(key)  # in a real save, each rank sends its own copy
                 start = min(rank * rows, shape[0])
                 chunk = metadata.ChunkStorageMetadata(
                     torch.Size([start, 0][: len(shape)]), torch.Size([min(rows, shape[0] - start), *shape[1:]])

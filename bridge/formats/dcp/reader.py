@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +27,16 @@ class _Row:
     """Stands in for the classes that a large checkpoint has millions of. The unpickler keeps every state dict until
     it ends, so each is emptied once read."""
 
-    __slots__ = ("values",)
-    names: tuple[str, ...]
+    __slots__: tuple[str, ...] = ()
 
     def __setstate__(self, state: dict) -> None:
-        self.values = tuple(map(state.get, self.names))
+        for name in self.__slots__:
+            setattr(self, name, state.get(name))
         state.clear()
 
 
 def _row(*names: str) -> type:
-    return type("Row", (_Row,), {"names": names, "__slots__": ()})
+    return type("Row", (_Row,), {"__slots__": names, "values": property(attrgetter(*names))})
 
 
 _CLASSES = {

@@ -90,10 +90,27 @@ def length(data: bytes) -> int:
     raise EOFError("the pickle ends too early")
 
 
+class _Draining(io.RawIOBase):
+    """Frees its bytes as they are read. The unpickler's own memory peaks at the end of a large pickle."""
+
+    def __init__(self, data: bytes) -> None:
+        self._rest = bytearray(data)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), len(self._rest))
+        buffer[:count] = self._rest[:count]
+        del self._rest[:count]
+        return count
+
+
 def load(data: bytes, classes: Mapping[str, type] = {}, storage: Callable[[Any], Any] | None = None) -> Any:
     """Plain values and records. `classes` stand in for some globals, and `storage` resolves persistent ids."""
     length(data)
-    known = dict(classes)
+    stream, known = io.BufferedReader(_Draining(data)), dict(classes)
+    del data
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> type:
@@ -108,4 +125,4 @@ def load(data: bytes, classes: Mapping[str, type] = {}, storage: Callable[[Any],
                 raise pickle.UnpicklingError("it refers to a storage, where there are none")
             return storage(identity)
 
-    return Unpickler(io.BytesIO(data), encoding="latin-1").load()
+    return Unpickler(stream, encoding="latin-1").load()
