@@ -69,7 +69,9 @@ def _share(source, folder):
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's counters")
 @pytest.mark.parametrize("size", [1, 2, 4])
 def test_each_rank_reads_an_equal_share(size, source, tmp_path):
-    assert all(0.8 < share < 1.2 for shares in ranks.run(size, _share, source, tmp_path) for share in shares)
+    shares = [share for shares in ranks.run(size, _share, source, tmp_path) for share in shares]
+    print(f"{size} ranks: each reads {min(shares):.2f} to {max(shares):.2f} of an equal share")
+    assert min(shares) > 0.8 and max(shares) < 1.2
     assert all(bridge.verify(source, tmp_path / to).ok for to in ("orbax", "dcp", "safetensors"))
     assert stock.same_bits(stock.load(tmp_path / "ocdbt", "orbax")["a/b"], STATE["model"]["w0"])
 
