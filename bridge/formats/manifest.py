@@ -1,6 +1,7 @@
 """bridge.json: checksums, and all that a format would lose. docs/formats.md describes it."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -24,6 +25,7 @@ def _crc(body: Any) -> str:
 @dataclass(frozen=True)
 class Manifest:
     FILE: ClassVar[str] = "bridge.json"
+    SIGN: ClassVar[re.Pattern[str]] = re.compile(r'{"crc32":"\w{8}","format":')  # how its text begins
 
     tree: Any = None  # encoded
     checksums: Mapping[str, list[int]] = field(default_factory=dict)  # of each stored array's chunks

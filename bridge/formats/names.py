@@ -29,7 +29,7 @@ def stored_paths(paths: Iterable[Path], reserved: Iterable[str] = ()) -> dict[Pa
                     break
             else:
                 stored[path] = new or ("value",)
-                if (other := leaves.setdefault(dotted(new), path)) != path:
+                if (other := leaves.setdefault(dotted(new).removesuffix("/"), path)) != path:  # Zarr ignores it
                     fork = next(depth for depth, key in enumerate(path) if key != other[depth])
                     clashes[path[: fork + 1]] = new[fork]
         if not clashes:

@@ -79,6 +79,8 @@ def read_file(path: Path) -> Checkpoint:
         manifest = Manifest.parse(metadata.pop(Manifest.FILE), f"The {Manifest.FILE} in the metadata of {path}")
         if metadata != {"format": "pt", **manifest.notes.get(_METADATA, {})}:
             raise manifest.mismatch("the rest of the metadata has changed")
+    elif any(Manifest.SIGN.match(str(value)) for value in metadata.values()):
+        raise Damaged(path, f"the {Manifest.FILE} in its metadata has lost its name")
     else:
         metadata.pop("format", None)
         manifest = Manifest(notes={_METADATA: metadata} if metadata else {})

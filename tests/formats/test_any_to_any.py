@@ -21,6 +21,7 @@ ODD = [
     "b",
     "a.b",
     "a/b",
+    "a/",
     "0",
     "",
     "..",
@@ -116,6 +117,15 @@ def test_names_that_collide_on_disk_stay_apart(format, tmp_path):
     }
     bridge.convert(state, out := tmp_path / f"out{stock.SUFFIXES[format]}", to=format)
     stock.assert_identical(bridge.to_torch(out), state)
+
+
+@pytest.mark.parametrize("keys", [[""], ["a/"], ["a", "a/"], ["", "/", "0"]])
+def test_names_that_tensorstore_adds_no_slash_to(keys, tmp_path):
+    state = {key: stock.noise((3, 3), seed=seed) for seed, key in enumerate(keys)}
+    bridge.convert(state, tmp_path / "ours")
+    assert signatures(stock.load(tmp_path / "ours", "orbax"), True) == signatures(state, True)
+    if len(keys) == 1:
+        stock.assert_same_tensors(bridge.to_torch(stock.save(state, tmp_path / "theirs", "orbax")), state)
 
 
 def test_lazy_flags_and_strides_are_resolved(tmp_path):

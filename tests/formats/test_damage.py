@@ -94,6 +94,20 @@ def test_a_flipped_bit_in_a_tensor_fails_verify_and_convert(kind, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("kind", "file", "old", "new"),
+    [
+        ("our safetensors", "", b"bridge.json", b"bridgE.json"),
+        ("zarr3", "w/zarr.json", b'[40,30],"codecs"', b'[40,31],"codecs"'),
+    ],
+)
+def test_a_flipped_bit_that_leaves_valid_json_is_refused(kind, file, old, new, tmp_path):
+    path = make(kind, tmp_path)
+    (path / file).write_bytes((path / file).read_bytes().replace(old, new))
+    with pytest.raises(bridge.BridgeError, match="damaged"):
+        bridge.to_torch(path)
+
+
 def test_verify_says_when_there_are_no_checksums(tmp_path):
     report = bridge.verify(make("safetensors", tmp_path))
     assert report.ok and "No checksums" in report.notes[0]
@@ -144,6 +158,8 @@ def test_limits_are_refused_quickly_and_in_little_memory(tmp_path):
         _torch_file(tmp_path / "wide.pt", pickle.dumps(doubling)): "more than 2,000,000 entries",
         _torch_file(tmp_path / "memo.pt", b"\x80\x02]r\xff\xff\xff\x7f."): "damaged",
         _torch_file(tmp_path / "long.pt", b"\x80\x04\x8e" + struct.pack("<Q", 2**35) + b"."): "damaged",
+        _torch_file(tmp_path / "frame.pt", b"\x80\x04\x95" + struct.pack("<Q", 2**30) + b"}."): "damaged",
+        _torch_file(tmp_path / "split.pt", b"\x80\x04\x95" + struct.pack("<Q", 3) + b"C\x02ab."): "damaged",
         tmp_path / "shape.safetensors": "too few",
         tmp_path / "header.safetensors": "limit of 100 MB",
         zarr: "more than 2,000,000 chunks",

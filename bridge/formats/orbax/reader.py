@@ -76,7 +76,7 @@ def _read_tree(folder: Folder) -> Checkpoint:
             )
             for entry in metadata["tree_metadata"].values()
         }
-        uses = Counter(dotted(path) for path, value in values.items() if not value["skip_deserialize"])
+        uses = Counter(zarr.folder(dotted(path)) for path, value in values.items() if not value["skip_deserialize"])
         strings = read_json(folder["_strings.json"]) if "_strings.json" in folder else {}
         keys, shardings = _random_keys(folder), _shardings(folder)
 
@@ -85,7 +85,7 @@ def _read_tree(folder: Folder) -> Checkpoint:
             if value["skip_deserialize"]:
                 aggregated = Refused("is in the msgpack file of an early Orbax. Restore and save it again")
                 entries[path] = None if kind == "NamedTuple" else copy.copy(EMPTY.get(kind, aggregated))
-            elif uses[name] > 1:
+            elif uses[zarr.folder(name)] > 1:
                 entries[path] = Refused("shares its name on disk with another leaf, so Orbax kept only one of them")
             elif kind == "string":
                 entries[path] = strings[name]

@@ -89,7 +89,7 @@ class TreeWriter(Writer):
         for name, tensor in self.tensors.items():
             if self._in_files:
                 (path / name).mkdir()
-            self._put(path, f"{name}/.zarray", zarr.array_metadata(tensor, self.shapes[name]))
+            self._put(path, f"{zarr.folder(name)}.zarray", zarr.array_metadata(tensor, self.shapes[name]))
 
     def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
         chunk = self.shapes[block.name]

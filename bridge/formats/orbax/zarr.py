@@ -58,8 +58,13 @@ def _version_3(spec: dict[str, Any]) -> _Grid:
     return _Grid(tuple(spec["shape"]), spec["data_type"], chunk, names, shard, "c", separator)
 
 
+def folder(name: str) -> str:
+    """What starts an array's keys in the store, as TensorStore forms it."""
+    return name and name.removesuffix("/") + "/"
+
+
 def chunk_key(name: str, position: Sequence[int], prefix: str = "", separator: str = ".") -> str:
-    return f"{name}/{separator.join([*filter(None, [prefix]), *map(str, position)]) or '0'}"
+    return folder(name) + (separator.join([*filter(None, [prefix]), *map(str, position)]) or "0")
 
 
 def array_metadata(tensor: LazyTensor, chunk: Shape) -> bytes:
@@ -77,9 +82,9 @@ def array_metadata(tensor: LazyTensor, chunk: Shape) -> bytes:
 def read(store: Store, name: str, where: object, manifest: Manifest, sparse: bool) -> LazyTensor | Refused:
     """With `sparse`, as in old checkpoints, a chunk of zeros may be absent."""
     with parsing(f"{name} in {where}"):
-        if metadata := store(f"{name}/.zarray"):
+        if metadata := store(f"{folder(name)}.zarray"):
             grid = _version_2(read_json(metadata))
-        elif metadata := store(f"{name}/zarr.json"):
+        elif metadata := store(f"{folder(name)}zarr.json"):
             grid = _version_3(read_json(metadata))
         else:
             raise Damaged(where, f"the array {name} is missing")
@@ -89,6 +94,8 @@ def read(store: Store, name: str, where: object, manifest: Manifest, sparse: boo
         chunk_bytes = LazyTensor(grid.chunk, whole.dtype).nbytes
         if math.prod(-(-size // step) for size, step in zip(grid.shape, grid.chunk, strict=True)) > limits.ENTRIES:
             raise Damaged(where, f"{name} claims more than {limits.ENTRIES:,} chunks")
+        if grid.shard and any(size % step for size, step in zip(grid.shard, grid.chunk, strict=True)):
+            raise Damaged(where, f"the chunks of {name} do not divide its shards")
 
         values: dict[Shape, Extent | None] = {}
         for box in whole.box.tiles(cell := grid.chunk if grid.shard is None else grid.shard):

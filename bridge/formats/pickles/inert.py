@@ -55,7 +55,7 @@ def _plain_opcodes() -> re.Pattern[bytes]:
     by_size: dict[int, bytes] = {}
     for op in pickletools.opcodes:
         size = op.arg.n if op.arg else 0
-        if size >= 0 and op.name not in ("STOP", "LONG_BINPUT", "EXT1", "EXT2", "EXT4"):
+        if size >= 0 and op.name not in ("STOP", "FRAME", "LONG_BINPUT", "EXT1", "EXT2", "EXT4"):
             by_size[size] = by_size.get(size, b"") + re.escape(op.code.encode("latin-1"))
     fixed = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
     return re.compile(b"(?:%s|r..\0\0|c[^\n]*\n[^\n]*\n){0,4096}" % b"|".join(fixed), re.DOTALL)
@@ -69,23 +69,29 @@ _COUNTED = {ord(op.code): _PREFIXES.get(op.arg.n, 4) for op in pickletools.opcod
 def length(data: bytes) -> int:
     """The length of the pickle at the start of `data`. EOFError if it goes on beyond.
 
-    The unpickler allocates what a length or a memo index asks for, so one flipped bit could exhaust the memory.
+    The unpickler allocates what a length or a memo index asks for, so one flipped bit could exhaust the memory. It
+    also loses its place if an opcode crosses the end of a frame.
     """
-    at = 0
+    at = frame_end = 0
     while at < len(data):
-        code = data[at]
+        code, end = data[at], frame_end if at < frame_end else len(data)
         if code == pickle.STOP[0]:
             return at + 1
         if code in _COUNTED:
             width = _COUNTED[code]
             at += 1 + width + int.from_bytes(data[at + 1 : at + 1 + width], "little")
-        elif (run := _PLAIN.match(data, at)) and run.end() > at:
+        elif (run := _PLAIN.match(data, at, end)) and run.end() > at:
             at = run.end()
+        elif code == pickle.FRAME[0] and at >= frame_end:
+            frame_end = at + 9 + int.from_bytes(data[at + 1 : at + 9], "little")
+            at += 9
         elif code == pickle.LONG_BINPUT[0] and int.from_bytes(data[at + 1 : at + 5], "little") <= at:
             at += 5
         elif len(data) - at > 1024:
             raise pickle.UnpicklingError(f"byte {at} is not part of a pickle of protocol 2 to 5")
         else:
+            break
+        if at > end or frame_end > len(data):
             break
     raise EOFError("the pickle ends too early")
 
