@@ -84,7 +84,7 @@ def disk(options):
     """The same checkpoint to a disk, flushed"""
     source, out = _llama(options), options.disk / "out"
     commands = {
-        "cp -r, then sync": ["sh", "-c", 'cp -r "$0" "$1" && sync -f "$1"', source, out],
+        "cp -r, then sync": ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/* "$1"', source, out],
         "statebridge, DCP to Orbax": statebridge("convert", source, out),
     }
     copy, ours = compare(commands, out, options.runs).values()

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import random
@@ -157,7 +158,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_complete(how, jobs, tmp_pa
         while not ready.exists():
             time.sleep(0.001)
         time.sleep(moments.uniform(0, 0.15))
-        if process.is_alive():
+        with contextlib.suppress(ProcessLookupError):  # it may have finished
             os.kill(process.pid, how)
         process.join()
         ready.unlink()
