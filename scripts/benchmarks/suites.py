@@ -80,11 +80,15 @@ def _plot(results, path):
     figure.savefig(path, dpi=110)
 
 
+def _flushed_copy(source, out):
+    return ["sh", "-c", 'cp -r "$0" "$1" && find "$1" -exec sync {} +', source, out]
+
+
 def disk(options):
     """The same checkpoint to a disk, flushed"""
     source, out = _llama(options), options.disk / "out"
     commands = {
-        "cp -r, then sync": ["sh", "-c", 'cp -r "$0" "$1" && sync "$1"/* "$1"', source, out],
+        "cp -r, then sync": _flushed_copy(source, out),
         "statebridge, DCP to Orbax": statebridge("convert", source, out),
     }
     copy, ours = compare(commands, out, options.runs).values()
@@ -124,7 +128,10 @@ def growth(options):
         for size in (amount, 10 * amount):
             once(call(f"inputs.{make}", source, size))
             command = statebridge("convert", source, out, "--to", to, *["--rules", rules] * ("transposed" in unit))
-            results += compare({f"{size:g} {unit}": command}, out, 1 if size == 28 else options.runs).values()
+            commands = {f"{size:g} {unit}": command, "cp -r, then sync": _flushed_copy(source, out)}
+            ours, copy = compare(commands, out, 1 if size == 28 else options.runs).values()
+            ratio("the time of cp", ours.seconds / copy.seconds)
+            results.append(ours)
             remove(source)
         ratio("time", results[1].seconds / results[0].seconds, "about 10")
         ratio("memory", results[1].gib / results[0].gib, "1.25 or less" * (make != "many"))
