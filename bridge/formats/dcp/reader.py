@@ -77,9 +77,10 @@ def read(path: Path) -> Checkpoint:
             paths |= metadata.get("planner_data") or {}
             ends: dict[str, int] = {}
             for index, info in metadata["storage_data"].items():
-                (key, offset), (file, start, length, _) = index.values, info.values
+                key, offset = index.values
+                file, start, length, _ = item = info.values
                 places = items.setdefault(key, {})
-                places[offset] = (*places.get(offset, ()), info.values)
+                places[offset] = (*places.get(offset, ()), item)
                 ends[file] = max(ends.get(file, 0), start + length)
             for file, end in ends.items():
                 Window(folder[file], 0, end)
