@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import subprocess
 import sys
 import zipfile
@@ -46,6 +47,11 @@ FIELDS = {
     "Plan": "format tensors nbytes entries notes",
     "Report": "ok source destination format tensors nbytes seconds problems notes plan",
 }
+ENTRY_FIELDS = {
+    "a plan's entry": "source destination status shape dtype nbytes layout sharding note",
+    "a summary's entry": "name shape dtype nbytes sharding value",
+}
+REQUIRED = {"convert": "source destination", "inspect": "source", "verify": "source", "batch": "file", "presets": ""}
 MAPPING = "--rules --preset --set --like --direction --lr --subtree --include --exclude --dtype --json"
 FLAGS = {
     "convert": f"source destination --to --step --item --max-memory --overwrite --dry-run {MAPPING}",
@@ -56,21 +62,87 @@ FLAGS = {
 }
 
 
+def released_signature(text):
+    return inspect.signature(eval(f"lambda {text.replace('<factory>', '...')}: None"))
+
+
+def breaks(released, current):
+    """How calls that were written for `released` could fail or change under `current`."""
+
+    def positional(signature):
+        return [name for name, one in signature.parameters.items() if one.kind is one.POSITIONAL_OR_KEYWORD]
+
+    found = []
+    if positional(current)[: len(positional(released))] != positional(released):
+        found.append("the order of the arguments")
+    for name, old in released.parameters.items():
+        new = current.parameters.get(name)
+        default = "<factory>" if old.default is ... else repr(old.default)
+        if new is None or (new.kind is not old.kind and new.kind is not new.POSITIONAL_OR_KEYWORD):
+            found.append(f"{name} is gone")
+        elif old.default is not old.empty and repr(new.default) != default:
+            found.append(f"the default of {name}")
+    for name, new in current.parameters.items():
+        is_required = new.default is new.empty and new.kind not in (new.VAR_POSITIONAL, new.VAR_KEYWORD)
+        if is_required and name not in released.parameters:
+            found.append(f"{name} is new and required")
+    return found
+
+
 def test_public_names():
-    assert set(bridge.__all__) == {*SIGNATURES, *FIELDS, "BridgeError", "Rules"}
-    for name, expected in SIGNATURES.items():
-        parameters = inspect.signature(getattr(bridge, name)).parameters.values()
-        assert str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters])) == f"({expected})"
-    for name, expected in FIELDS.items():
-        assert [field.name for field in dataclasses.fields(getattr(bridge, name))] == expected.split()
+    assert set(bridge.__all__) >= {*SIGNATURES, *FIELDS, "BridgeError", "Rules"}
+    for name, text in SIGNATURES.items():
+        assert not breaks(released_signature(text), inspect.signature(getattr(bridge, name))), name
+    assert callable(bridge.Rules.load) and callable(bridge.Rules.to_toml) and issubclass(bridge.Rules, list)
 
 
-def test_commands_and_flags():
-    commands = typer.main.get_command(app).commands
+@pytest.mark.parametrize("name", FIELDS)
+def test_fields_of_results(name):
+    released, fields = FIELDS[name].split(), dataclasses.fields(getattr(bridge, name))
+    assert [field.name for field in fields[: len(released)]] == released
+    assert all(field.default is not dataclasses.MISSING for field in fields[len(released) :])
+
+
+@pytest.mark.parametrize(
+    "text, is_allowed",
+    [
+        ("a, b=1, *, c=2, d=3", True),
+        ("a, b=1, e=0, *, c=2", True),
+        ("a, b=1, c=2", True),
+        ("a, e=0, b=1, *, c=2", False),
+        ("a, *, b=1, c=2", False),
+        ("a, b=1", False),
+        ("a, b=5, *, c=2", False),
+        ("a, b, *, c=2", False),
+        ("a, b=1, *, c=2, d", False),
+    ],
+)
+def test_the_contract_allows_additions_and_nothing_else(text, is_allowed):
+    assert bool(breaks(released_signature("a, b=1, *, c=2"), released_signature(text))) != is_allowed
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_commands_and_flags(name):
+    parameters = typer.main.get_command(app).commands[name].params
+    released = FLAGS[name].split()
+    arguments = [flag for flag in released if not flag.startswith("-")]
+    assert {flag for parameter in parameters for flag in parameter.opts} >= set(released)
+    assert [one.name for one in parameters if one.param_type_name == "argument"][: len(arguments)] == arguments
+    assert {one.opts[0] for one in parameters if one.required} <= set(REQUIRED[name].split())
+
+
+def test_json_keeps_its_fields(tmp_path):
+    report = json.loads(bridge.convert({"w": torch.ones(2)}, tmp_path / "out").to_json())
+    summary = json.loads(bridge.inspect(tmp_path / "out").to_json())
     found = {
-        name: {flag for parameter in command.params for flag in parameter.opts} for name, command in commands.items()
+        "Report": report,
+        "Plan": report["plan"],
+        "Summary": summary,
+        "a plan's entry": report["plan"]["entries"][0],
+        "a summary's entry": summary["entries"][0],
     }
-    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+    for name, fields in (FIELDS | ENTRY_FIELDS).items():
+        assert found[name].keys() >= set(fields.split()), name
 
 
 def format_1_state():
