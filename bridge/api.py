@@ -1,10 +1,10 @@
 """The verbs. docs/api.md describes their arguments."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from bridge.core.errors import warn
 from bridge.core.team import Team
 from bridge.core.unpacking import release_workspaces
 from bridge.jobs import verifying
@@ -28,7 +28,7 @@ def _open(source: Any, like: Any, mesh: Any = None) -> tuple[Source, Source | No
 
 def _in_memory(planned: Planned, build: Callable[[Any], Any], progress: ShowProgress) -> Any:
     for note in planned.notes:
-        warnings.warn(note, stacklevel=3)
+        warn(note)
     try:
         with shown(progress) as callback:
             return build(callback)

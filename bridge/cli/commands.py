@@ -6,6 +6,7 @@ import typer
 from typer import Argument, Option
 
 from bridge.cli.session import session, show
+from bridge.core.remedies import Dialect
 
 app = typer.Typer(
     help="Move PyTorch model and optimizer state to and from JAX.",
@@ -162,7 +163,7 @@ def batch(
     from bridge.formats.detect import local_path
     from bridge.reports.progress import shown
 
-    with session(shared=True) as team:
+    with session(shared=True, dialect=Dialect.JOB_FILE) as team:
         with shown(team.rank == 0) as progress:
             result = running.run(local_path(file), jobs, dry_run, max_memory, team, progress)
         show(result, json, team)

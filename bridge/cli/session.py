@@ -11,36 +11,51 @@ from typing import Any
 import typer
 
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import Dialect, speaking
 from bridge.core.team import Team
-from bridge.reports.sheet import printable
+from bridge.core.text import printable
 
 
 def _complain(kind: str, message: object) -> None:
-    print(f"{kind}: {printable(str(message), keep=chr(10))}", file=sys.stderr)
+    text = str(message) if isinstance(message, BridgeError) else printable(str(message))
+    print(f"{kind}: {text}", file=sys.stderr)
 
 
 @contextmanager
-def session(shared: bool = False) -> Iterator[Team]:
+def session(shared: bool = False, dialect: Dialect = Dialect.COMMAND) -> Iterator[Team]:
     """If the work can be `shared` and torchrun started this process, the team is its ranks."""
     warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that staged output is removed
     try:
-        if shared and int(os.environ.get("WORLD_SIZE") or 1) > 1 and "MASTER_ADDR" in os.environ:
-            import torch.distributed as dist
-
-            from bridge.pytorch.teams import GroupTeam
-
-            dist.init_process_group("gloo")
-            try:
-                yield GroupTeam(dist.group.WORLD)
-            finally:
-                dist.destroy_process_group()
-        else:
-            yield Team()
-    except (BridgeError, OSError, MemoryError) as error:
-        if not isinstance(error, BrokenPipeError):
-            _complain("error", str(error) or "out of memory")
+        with speaking(dialect), _team(shared) as team:
+            yield team
+    except BrokenPipeError:
         raise typer.Exit(1) from None
+    except (BridgeError, OSError, MemoryError) as error:
+        _complain("error", error if str(error) else "out of memory")
+        raise typer.Exit(1) from None
+
+
+@contextmanager
+def _team(shared: bool) -> Iterator[Team]:
+    if not (shared and _is_one_of_several_ranks()):
+        yield Team()
+        return
+    import torch.distributed as dist
+
+    from bridge.pytorch.teams import GroupTeam
+
+    dist.init_process_group("gloo")
+    try:
+        yield GroupTeam(dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()
+
+
+def _is_one_of_several_ranks() -> bool:
+    """A cluster's shell may export a job's size and address. Only a launcher marks each process that it starts."""
+    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ
+    return is_launched and "MASTER_ADDR" in os.environ and int(os.environ.get("WORLD_SIZE") or 1) > 1
 
 
 def show(result: Any, as_json: bool, team: Team) -> None:

@@ -1,12 +1,43 @@
-"""What statebridge raises."""
+"""What statebridge raises, and how it warns."""
 
 import difflib
+import json
+import pickle
+import struct
+import sys
+import warnings
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+from bridge.core.text import counted, folded_lines, printable
+
+_MOST_LINES = 50
+_PACKAGE = f"{Path(__file__).parents[1]}/"
+# What a decoder raises for bytes that are not in its format. Nothing else shows that a file is damaged.
+_UNDECODABLE: tuple[type[Exception], ...] = (
+    EOFError,
+    UnicodeDecodeError,
+    json.JSONDecodeError,
+    pickle.UnpicklingError,
+    struct.error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 class BridgeError(Exception):
-    """Base of every error that statebridge raises. The message names the key or file, and the remedy."""
+    """Base of every error that statebridge raises. The message names the key or file, and the remedy.
+
+    Args:
+        *args: The lines of the message. Control characters in them are shown spelled out.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(printable(str(line)) for line in self.args)
 
 
 class InvalidValue(BridgeError, ValueError):
@@ -24,7 +55,7 @@ class Damaged(BridgeError):
         super().__init__(file, fault)
 
     def __str__(self) -> str:
-        return "{} is damaged or incomplete: {}. Copy or save the checkpoint again.".format(*self.args)
+        return printable("{} is damaged or incomplete: {}. Copy or save the checkpoint again.".format(*self.args))
 
 
 class Unfinished(Damaged):
@@ -32,16 +63,40 @@ class Unfinished(Damaged):
 
 
 @contextmanager
-def parsing(file: object) -> Iterator[None]:
-    """Blame `file` for whatever goes wrong while its content is taken apart."""
+def parsing(file: object, undecodable: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Name `file` in whatever goes wrong while its content is taken apart.
+
+    Only a decoder's own errors, and those in `undecodable`, count as damage. Any other may as well come from a newer
+    writer or from our own mistake, and the message says so.
+    """
+    damage = _UNDECODABLE + undecodable
     try:
         yield
-    except BridgeError:
+    except (BridgeError, MemoryError):
         raise
-    except PermissionError as error:
-        raise BridgeError(f"{error.filename or file} cannot be read: permission denied.") from error
+    except damage as error:
+        raise Damaged(file, _described(error)) from error
     except Exception as error:
-        raise Damaged(file, f"{type(error).__name__}: {str(error)[:300]}") from error
+        if isinstance(error, OSError) and error.strerror:
+            raise BridgeError(f"{error.filename or file} cannot be read: {error.strerror.lower()}.") from error
+        raise BridgeError(
+            f"{file} is not laid out as statebridge expects ({_described(error)}). If the library that wrote it can "
+            "load it, the fault is in statebridge: please report it. If not, copy or save the checkpoint again."
+        ) from error
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error)[:300]}"
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's program that called us."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(printable(message), stacklevel=level)
 
 
 class Problems:
@@ -62,13 +117,18 @@ class Problems:
         try:
             yield
         except BridgeError as error:
-            self.add(name, str(error))
+            headline, *details = str(error).split("\n")
+            for fault in details or [headline]:
+                self.add(name, fault.strip())
 
     def raise_any(self, outcome: str = "Nothing was written.") -> None:
-        if self._found:
-            count = len(self._found)
-            lines = (f"  {name}: {fault}" for name, fault in self._found)
-            raise InvalidValue("\n".join([f"{count} problem{'s' * (count > 1)}. {outcome}", *lines]))
+        """Raise one error for all the faults, with those that repeat in every layer on one line."""
+        if not self._found:
+            return
+        lines = folded_lines(f"  {name}: {fault}" for name, fault in self._found)
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES:] = [f"  ... and {counted(len(lines) - _MOST_LINES, 'more line')} like these."]
+        raise InvalidValue(f"{counted(len(self._found), 'problem')}. {outcome}", *lines)
 
 
 def nearest(name: str, names: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
 """Finds the entries that every rank should hold alike, and does not."""
 
 import pickle
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from zlib_ng import zlib_ng
 
 from bridge.core.box import tile_shape
 from bridge.core.dtypes import raw
+from bridge.core.errors import warn
 from bridge.core.team import Team
 from bridge.core.tensor import SCRATCH_BYTES, LazyTensor
 
@@ -39,4 +39,4 @@ def warn_differing(names: list[str], consequence: str) -> None:
     if names:
         more = f" and {len(names) - 5} more" * (len(names) > 5)
         message = f"These are not sharded, and differ between the ranks: {', '.join(names[:5])}{more}. {consequence}"
-        warnings.warn(message, stacklevel=2)
+        warn(message)

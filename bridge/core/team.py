@@ -5,6 +5,7 @@ from hashlib import sha256
 from typing import Any, TypeVar
 
 from bridge.core.errors import BridgeError, InvalidType, InvalidValue
+from bridge.core.text import folded_lines
 
 T = TypeVar("T")
 
@@ -37,7 +38,8 @@ class Team:
         if faults:
             rank, (kind, cause) = next(iter(faults.items()))
             everywhere = list(faults.values()) == [(kind, cause)] * self.size
-            raise kind(cause if everywhere else f"Rank {self.members[rank]} failed. {cause}") from failure
+            message = cause if everywhere else f"Rank {self.members[rank]} failed. {cause}"
+            raise kind(*message.split("\n")) from failure
         return [result for result, _ in outcomes]
 
     def local(self, work: Callable[[], T]) -> T:
@@ -66,5 +68,5 @@ class Team:
             if first.get(name) != other.get(name)
         ]
         raise InvalidValue(
-            "\n".join(["The ranks disagree. Give each the same keys, shapes and arguments.", *lines[:20]])
+            "The ranks disagree. Give each the same keys, shapes and arguments.", *folded_lines(lines)[:20]
         )

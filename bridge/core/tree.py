@@ -3,7 +3,6 @@
 import sys
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
 from io import BytesIO
 from typing import Any
 
@@ -148,17 +147,6 @@ def labels(paths: Iterable[Path]) -> dict[Path, str]:
     names = {path: dotted(path) for path in paths}
     uses = Counter(names.values())
     return {path: name if uses[name] == 1 else repr(path) for path, name in names.items()}
-
-
-def matches(name: str, globs: Iterable[str], separator: str = ".") -> bool:
-    """Whether a glob matches `name` or a branch that holds it."""
-    return any(
-        name == glob
-        or name.startswith(glob + separator)
-        or fnmatchcase(name, glob)
-        or fnmatchcase(name, f"{glob}{separator}*")
-        for glob in globs
-    )
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:

@@ -26,7 +26,7 @@ class _Cursor:
     def fill(self, out: memoryview) -> int:
         """The count falls short only at the end."""
         count, size = 0, self._extent.stated_size
-        with parsing(self._extent.name):
+        with parsing(self._extent.name, self._extent.undecodable):
             while count < len(out) and (more := self._stream.readinto(out[count:])):
                 count += more
             self.position += count
@@ -68,7 +68,15 @@ class Unpacked(Extent):
     Chunks with one `owner` share that file.
     """
 
-    def __init__(self, name: str, unpack: Callable[[], Any], size: int | None, owner: object) -> None:
+    def __init__(
+        self,
+        name: str,
+        unpack: Callable[[], Any],
+        size: int | None,
+        owner: object,
+        undecodable: tuple[type[Exception], ...] = (),
+    ) -> None:
+        self.undecodable = undecodable
         self.name, self.unpack, self.stated_size, self._owner = name, unpack, size, owner
         self.size = self._spilled(_workspace(owner))[1] if size is None else size
 
@@ -115,4 +123,4 @@ def unzstd(packed: Extent, size: int | None, owner: object) -> Extent:
         stream: Any = Stream(packed)
         return zstandard.ZstdDecompressor().stream_reader(stream, read_size=_BUFFER_BYTES, read_across_frames=True)
 
-    return Unpacked(packed.name, unpack, size, owner)
+    return Unpacked(packed.name, unpack, size, owner, (zstandard.ZstdError,))

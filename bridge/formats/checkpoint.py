@@ -25,6 +25,7 @@ class Checkpoint:
     tree: Any
     stored: dict[str, LazyTensor]
     manifest: Manifest = field(default_factory=Manifest)
+    notes: tuple[str, ...] = ()
 
 
 class Folder:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bridge.core.elementwise import Agreeing
+from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.values import Refused, refusal_in
 from bridge.formats.codec import same_value
@@ -20,4 +21,4 @@ def agreed(name: str, copies: Sequence[Any]) -> Any:
         return first if same else Refused("differs between the ranks")
     if any(repr(other) != repr(first) for other in copies):
         return Refused("has different shapes on different ranks, and nothing says how they fit together")
-    return Agreeing(copies, f"{name} differs between the ranks. Leave it out with --exclude '{name}'.")
+    return Agreeing(copies, f"{name} differs between the ranks. Leave it out with {excluding(name)}.")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bridge.core import executor
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import option
 from bridge.formats.detect import check_replaceable
 
 MARK = ".statebridge-"
@@ -74,7 +75,7 @@ def clear_abandoned(destination: Path) -> bool:
 def check_destination(destination: Path, overwrite: bool) -> None:
     if destination.exists():
         if not overwrite:
-            raise BridgeError(f"{destination} exists. Choose another name, or pass --overwrite (overwrite=True).")
+            raise BridgeError(f"{destination} exists. Choose another name, or pass {option('overwrite', True)}.")
         check_replaceable(destination)
 
 

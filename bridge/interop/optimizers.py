@@ -1,6 +1,5 @@
 """Builds the Optax transformation that computes what a torch optimizer computes."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -9,8 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from bridge.core.errors import BridgeError, InvalidValue, nearest
-from bridge.core.tree import is_instance, matches
+from bridge.core.errors import BridgeError, InvalidValue, nearest, warn
+from bridge.core.globs import matches
+from bridge.core.tree import is_instance
 from bridge.interop import transformations
 from bridge.jobs.planning import Options, plan_for
 from bridge.jobs.sources import open_source, team_for
@@ -103,14 +103,10 @@ def _rates(state: TorchState, schedule: Any) -> dict[Any, Any]:
     first = [group.values.get("initial_lr") for group in state.groups]
     if schedule is None:
         if any(rate is not None for rate in first):
-            warnings.warn(
-                "A scheduler was driving this optimizer. With no schedule, its rate stays where it is.", stacklevel=3
-            )
+            warn("A scheduler was driving this optimizer. With no schedule, its rate stays where it is.")
         return {group: group.values["lr"] for group in state.groups}
     if callable(schedule) and len({group.values.get("initial_lr", group.values["lr"]) for group in state.groups}) > 1:
-        warnings.warn(
-            "The groups have different learning rates, and one schedule gives them all the same.", stacklevel=3
-        )
+        warn("The groups have different learning rates, and one schedule gives them all the same.")
     schedules = [schedule] * len(state.groups) if callable(schedule) else list(schedule)
     if len(schedules) != len(state.groups):
         raise InvalidValue(f"schedule must be one function, or one for each of the {len(state.groups)} groups.")

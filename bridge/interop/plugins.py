@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import uuid
-import warnings
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, warn
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Index, dotted, flatten, nest, walk
@@ -170,7 +169,7 @@ class OrbaxReader(dcp.StorageReader):
         options = dataclasses.replace(self._options, lenient=getattr(planner, "allow_partial_load", False))
         planned = team.local(lambda: plan_for(source, "torch", like, options))
         for note in planned.notes if team.rank == 0 else ():
-            warnings.warn(note, stacklevel=1)
+            warn(note)
         _assign(state, into_torch(planned, None, True, team, None, in_place=True))
         return _done(None)
 

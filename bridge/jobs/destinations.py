@@ -11,6 +11,7 @@ import numpy as np
 from bridge.core import dtypes, limits
 from bridge.core.errors import BridgeError, InvalidValue, Problems
 from bridge.core.executor import Budget
+from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import children, dotted, flatten, is_namedtuple, rebuild, walk
 from bridge.core.values import Refused
@@ -121,7 +122,7 @@ def storable(tree: Any, format: str | None) -> Any:
     problems, inline = Problems(), {}
 
     def convert(path: tuple, leaf: Any) -> Any:
-        name, remedy = dotted(path), f"Leave it out with --exclude '{dotted(path)}'."
+        name, remedy = dotted(path), f"Leave it out with {excluding(dotted(path))}."
         if any(
             type(key) not in (str, int, float, bool, bytes, tuple, type(None)) and not isinstance(key, int)
             for key in path
@@ -147,7 +148,7 @@ def storable(tree: Any, format: str | None) -> Any:
         name = max(inline, key=inline.__getitem__)
         problems.add(
             name,
-            f"like has no place for it, and it is too large for bridge.json. Leave it out with --exclude '{name}'.",
+            f"like has no place for it, and it is too large for bridge.json. Leave it out with {excluding(name)}.",
         )
     problems.raise_any()
     return result

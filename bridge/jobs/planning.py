@@ -60,6 +60,11 @@ def _direction(options: Options) -> str | None:
 
 def plan_for(source: Source, side: str, like: Source | None, options: Options) -> Planned:
     """The plan for a destination on this `side`, "torch" or "jax"."""
+    planned = _plan(source, side, like, options)
+    return replace(planned, notes=[*source.notes, *planned.notes])
+
+
+def _plan(source: Source, side: str, like: Source | None, options: Options) -> Planned:
     rules = collect(options.rules)
     direction = _direction(options)
     renames = not all(isinstance(statement, Skip | Keep) for statement in rules)

@@ -32,6 +32,11 @@ class Source:
         return os.fspath(self.given) if self.checkpoint else "state in memory"
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """Warnings of what the source holds and its tree does not."""
+        return self.checkpoint.notes if self.checkpoint else ()
+
+    @property
     def folder(self) -> Path | None:
         if self.checkpoint is None:
             return None

@@ -15,6 +15,7 @@ from bridge.core.extents import Extent
 from bridge.core.stored import Stored
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor, Mosaic
+from bridge.core.text import counted
 from bridge.core.tree import dotted, flatten, is_empty
 from bridge.core.unpacking import release_workspaces
 from bridge.core.values import Refused
@@ -26,7 +27,6 @@ from bridge.jobs.sources import Source, open_source
 from bridge.mapping.draft import number
 from bridge.mapping.rules import from_data
 from bridge.reports.results import Report
-from bridge.reports.sheet import counted
 
 
 def _extents(tensor: LazyTensor) -> Iterator[Extent]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import excluding
 from bridge.core.tensor import Abstract, LazyTensor
 from bridge.core.tree import Index, Path, dotted, flatten, nest
 from bridge.mapping import leftovers, weights
@@ -86,7 +87,7 @@ def by_sections(source: Side, target: Side | None, request: Request) -> Crossing
         crossing.draft.problems.add(
             source.name(holder),
             "torch's param_groups cannot be told from Optax's state. Give a torch checkpoint that has an optimizer as "
-            f"like, or leave this out with --exclude '{dotted(holder)}'.",
+            f"like, or leave this out with {excluding(dotted(holder))}.",
         )
     elif source.torch_optimizers and target and target.optax is not None:
         ToOptax(crossing, state).plan()

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.core.errors import BridgeError
+from bridge.core.globs import matches
 from bridge.core.tensor import Abstract, LazyTensor
-from bridge.core.tree import Path, matches
+from bridge.core.tree import Path
 from bridge.core.values import Refused
 from bridge.mapping.binding import Matcher
 from bridge.mapping.draft import Draft
@@ -95,6 +96,7 @@ class Crossing:
 
     def put(self, path: Path, moved: Moved, sources: Sequence[Path], in_model: bool = False) -> None:
         self.draft.used.update(sources)
+        self.draft.sources[path] = list(sources)
         first, last = self.source.name(sources[0]), self.source.name(sources[-1])
         label = first if len(sources) == 1 else _stack_label(first, last, len(sources))
         details = {"layout": moved.layout, "note": moved.note}

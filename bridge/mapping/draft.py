@@ -36,6 +36,7 @@ class Draft:
     def __init__(self, like: dict[Path, Any] | None, dtype: np.dtype | None, name: Callable[[Path], str]) -> None:
         self.like, self.dtype, self.name = like, dtype, name
         self.values: dict[Path, Any] = {}
+        self.sources: dict[Path, list[Path]] = {}  # the source's entries behind each value
         self.entries: list[Entry] = []
         self.notes: dict[str, None] = {}
         self.problems = Problems()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bridge.core.errors import nearest
+from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Index, Path, branch, children, dotted, is_empty, rebuild
 from bridge.core.values import Refused
@@ -42,6 +43,7 @@ def pass_through(crossing: Crossing) -> None:
         elif children(leaf) == []:
             draft.values[place] = leaf
         else:
+            draft.sources[place] = [path]
             draft.put(place, leaf, source.name(path))
 
 
@@ -85,9 +87,7 @@ def _without_place(crossing: Crossing, path: Path, in_model: bool) -> None:
         draft.problems.add(name, "like's optimizer has no place for it. Skip it, or exclude it.")
     else:
         section = dotted(source.optax or source.torch_optimizers[0])
-        draft.problems.add(
-            section, f"like has no optimizer. Give it one, or leave this out with --exclude '{section}'."
-        )
+        draft.problems.add(section, f"like has no optimizer. Give it one, or leave this out with {excluding(section)}.")
 
 
 def with_source_lists(like: Any, source: Side) -> Any:

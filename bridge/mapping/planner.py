@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bridge.core import dtypes
+from bridge.core.remedies import excluding
 from bridge.core.tensor import Abstract, LazyTensor
-from bridge.core.tree import DROP, Path, is_empty, nest, walk
+from bridge.core.text import folded_lines
+from bridge.core.tree import DROP, Path, dotted, is_empty, nest, walk
 from bridge.core.values import Refused
 from bridge.mapping.attempts import attempts
 from bridge.mapping.crossing import Crossing
@@ -28,6 +30,13 @@ class Planned:
     origin: Origin | None = None
     remarks: Sequence[str] = ()  # what the user asked for, and needs no warning of
     count: int | None = None  # the optimizer's steps
+    sources: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the source's entries behind each path
+
+    def remedy(self, path: Path) -> str:
+        """How to do without the entry at `path`. Selection goes by the source's names, and not the destination's."""
+        if path not in self.sources:
+            return "Take it out of like." if path in self.targets else f"Leave it out with {excluding(dotted(path))}."
+        return f"Leave it out with {excluding(*folded_lines(map(dotted, self.sources[path])))}."
 
 
 def undo(tree: Any, origin: Origin, lr: Any = None) -> Planned:
@@ -75,6 +84,7 @@ def make_plan(tree: Any, request: Request) -> Planned:
         origin,
         remarks,
         draft.count,
+        draft.sources,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import option
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Path, branch, children, flatten, slashed
 from bridge.core.values import Refused
@@ -123,7 +124,8 @@ def _roots(tree: Any, leaves: Mapping[Path, Any], optimizers: Sequence[Path], op
         found = [(*holder, key) for key in _MODEL_KEYS if _has(tree, holder, key)]
         if len(found) > 1:
             raise BridgeError(
-                f"Both {slashed(found[0])} and {slashed(found[1])} could be the model. Give Sections or --subtree."
+                f"Both {slashed(found[0])} and {slashed(found[1])} could be the model. "
+                f"Give Sections, or {option('subtree', slashed(found[0]))}."
             )
         if found:
             if optimizers or optax:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge.core.errors import BridgeError, Problems, nearest
-from bridge.core.tree import DROP, Path, children, dotted, flatten, matches, walk
+from bridge.core.globs import matches
+from bridge.core.remedies import excluding, option
+from bridge.core.tree import DROP, Path, children, dotted, flatten, walk
 from bridge.core.values import Refused
 
 
@@ -52,11 +54,11 @@ class Selection:
         idle = [glob for glob in (*self.include, *self.exclude) if not any(matches(name, [glob]) for name in names)]
         for glob in idle:
             if glob in self.include:
-                raise BridgeError(f"--include {glob!r} matches nothing.{nearest(glob, everything)}")
+                raise BridgeError(f"{option('include', glob)} matches nothing.{nearest(glob, everything)}")
         if everything and not kept:
-            raise BridgeError("The selection leaves nothing. Loosen --subtree, --include or --exclude.")
+            raise BridgeError(f"The selection leaves nothing. Loosen {option('include')} or {option('exclude')}.")
         left = {name: leaf for name, leaf in everything.items() if name not in kept}
-        return tree, left, [f"--exclude {glob!r} matches nothing." for glob in idle]
+        return tree, left, [f"{option('exclude', glob)} matches nothing." for glob in idle]
 
     def check(self, tree: Any, problems: Problems, ignore: Iterable[Path] = ()) -> None:
         """Name each selected entry that cannot be converted, with the option that gets past it."""
@@ -64,7 +66,7 @@ class Selection:
         for path, leaf in flatten(tree).items():
             if isinstance(leaf, Refused) and path not in ignored:
                 name = dotted((*filter(None, [self._prefix.replace("/", ".")]), *path))
-                remedy = f"Leave it out with --exclude '{name}'." if name else "Save a state dict instead."
+                remedy = f"Leave it out with {excluding(name)}." if name else "Save a state dict instead."
                 problems.add(name or "the checkpoint", f"it {leaf.reason}. {remedy}")
 
 
@@ -76,7 +78,10 @@ def _descend(tree: Any, subtree: str, names: list[str]) -> tuple[Any, Path]:
         if step := next((key for key in pairs if rest == key or rest.startswith((f"{key}.", f"{key}/"))), None):
             flat = {key[len(rest) + 1 :]: child for key, child in pairs.items() if key.startswith(f"{rest}.")}
             if flat:
-                raise BridgeError(f"--subtree {subtree!r} names both a branch and a prefix of keys. Use --include.")
+                raise BridgeError(
+                    f"{option('subtree', subtree)} names both a branch and a prefix of keys. "
+                    f"Use {option('include', subtree)}."
+                )
             tree, rest = pairs[step], rest[len(step) + 1 :]
             path.append(step)
             continue
@@ -84,5 +89,5 @@ def _descend(tree: Any, subtree: str, names: list[str]) -> tuple[Any, Path]:
         if flat := {key[len(rest) + 1 :]: child for key, child in pairs.items() if key.startswith(f"{rest}.")}:
             return flat, (*path, rest)
         tops = ", ".join(list(dict.fromkeys(name.partition(".")[0] for name in names))[:12])
-        raise BridgeError(f"--subtree {subtree!r} names no branch. The source has: {tops}.")
+        raise BridgeError(f"{option('subtree', subtree)} names no branch. The source has: {tops}.")
     return tree, tuple(path)

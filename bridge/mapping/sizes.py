@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bridge.core.box import Shape
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import setting
 from bridge.mapping import layouts
 from bridge.mapping.ends import End, Member
 from bridge.mapping.layouts import REST, Axes
@@ -123,7 +124,11 @@ class Sizes(dict[str, int]):
         needed = [*layouts.names(self.axes(self._ends[0])), *own, *(w for name in own for w in self._widths(name))]
         unknown = [name for name in dict.fromkeys(needed) if name not in self]
         if named := [self.aliases[name] for name in unknown if name in self.aliases]:
-            raise BridgeError(f"{' or '.join(named)} cannot be read. Give it, as in --set {named[-1]}=N, or give like.")
+            example = setting(named[-1], 64)
+            raise BridgeError(
+                f"{' or '.join(named)} cannot be read. Give like, or give its value: in the rule's sizes, or to a "
+                f"preset as in {example}."
+            )
         if unknown:
             axes = " and ".join(dict.fromkeys(name.partition("=")[0] for name in unknown))
             raise BridgeError(f"the size of {axes} cannot be solved. Give it in the rule's sizes, or give like.")

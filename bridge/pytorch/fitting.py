@@ -1,7 +1,6 @@
 """Checks a state against a live job, and works out which boxes of it this rank needs."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from bridge.core.box import Box
-from bridge.core.errors import InvalidValue, Problems, nearest
+from bridge.core.errors import InvalidValue, Problems, nearest, warn
 from bridge.core.team import Team
 from bridge.core.tree import dotted, is_instance, walk
 from bridge.pytorch.flat import Flattened
@@ -133,9 +132,7 @@ class Fitting:
                     value.dtype != live[name].dtype and value.dtype.itemsize >= live[name].dtype.itemsize
                 )
         if rounded and not self._problems:
-            warnings.warn(
-                f"{len(rounded)} tensors, such as {rounded[0]}, are cast to the model's narrower dtype.", stacklevel=2
-            )
+            warn(f"{len(rounded)} tensors, such as {rounded[0]}, are cast to the model's narrower dtype.")
         return weights
 
     def _optimizers(self, given: Mapping[str, Any]) -> list[OptimizerState]:

@@ -1,7 +1,6 @@
 """Whole tensors from sharded ones."""
 
 import copy
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 
 from bridge.core.box import Box
 from bridge.core.collector import paused_collector
-from bridge.core.errors import InvalidValue
+from bridge.core.errors import InvalidValue, warn
 from bridge.core.tree import PLAIN, children, dotted, flatten, is_instance, labels, unknown_leaf, walk
 from bridge.pytorch.exchange import Order, exchange
 from bridge.pytorch.opening import ties
@@ -85,5 +84,5 @@ def _is_target(ranks_only: tuple[int, ...], group: Any) -> bool:
     if not dist.is_initialized():
         raise InvalidValue("ranks_only needs a process group. Call init_process_group, or leave ranks_only out.")
     if strangers := [rank for rank in ranks_only if not 0 <= rank < dist.get_world_size(group)]:
-        warnings.warn(f"ranks_only has {strangers}, which no rank of the group is.", stacklevel=2)
+        warn(f"ranks_only has {strangers}, which no rank of the group is.")
     return dist.get_rank(group) in ranks_only

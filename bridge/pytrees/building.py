@@ -1,6 +1,5 @@
 """Makes sharded JAX arrays from lazy tensors, reading for each device only its shard."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from bridge.core import executor
 from bridge.core.box import Box, Shape
 from bridge.core.elementwise import cast
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, warn
 from bridge.core.executor import Block, Progress, Target
 from bridge.core.tensor import LazyTensor
 from bridge.pytrees.arrays import box_of
@@ -52,7 +51,7 @@ def by_rows(name: str, shape: Shape, mesh: Mesh, uneven: list[str]) -> NamedShar
 def warn_uneven(names: Sequence[str]) -> None:
     if names:
         listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
-        warnings.warn(f"JAX cannot shard unevenly, so an axis of these is replicated: {listed}.", stacklevel=2)
+        warn(f"JAX cannot shard unevenly, so an axis of these is replicated: {listed}.")
 
 
 def device_boxes(name: str, shape: Shape, sharding: Any) -> dict[Any, Box]:

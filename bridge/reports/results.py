@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bridge.reports.sheet import Sheet, counted, folded, size
+from bridge.core.text import counted, folded
+from bridge.reports.sheet import Sheet, size
 
 
 class Rendered:

@@ -3,11 +3,12 @@
 import html
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_NUMBER = re.compile(r"(?<![A-Za-z0-9])\d{1,9}(?![A-Za-z0-9])")
+from bridge.core.text import printable
+
 _STYLE = """<style>
 .statebridge table {border-collapse: collapse; margin: .5em 0; font-size: 90%; table-layout: auto}
 .statebridge th, .statebridge td {text-align: left !important; padding: .25em .8em; vertical-align: top}
@@ -20,41 +21,6 @@ _STYLE = """<style>
 def size(nbytes: int) -> str:
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 5)
     return f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{nbytes} B"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Control characters spelled out, so that a key cannot steer a terminal."""
-    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
-
-
-def folded(rows: Iterable[tuple[tuple[str, ...], tuple]]) -> list[tuple[tuple[str, ...], tuple, int]]:
-    """Rows of names and details, with those that differ only in a run of numbers made one: `layers.{0..31}.w`."""
-    families: dict[tuple, list[tuple[str, ...]]] = {}
-    for names, details in rows:
-        families.setdefault((tuple(_NUMBER.sub("\0", name) for name in names), details), []).append(names)
-    result = []
-    for (_, details), members in families.items():
-        columns = list(zip(*(_NUMBER.findall("\n".join(names)) for names in members), strict=True))
-        spans = iter(
-            [_span(sorted(set(map(int, column)))) if len(set(column)) > 1 else column[0] for column in columns]
-        )
-        names = tuple(_NUMBER.sub(lambda _, spans=spans: next(spans), name) for name in members[0])  # type: ignore[misc]
-        result.append((names, details, len(members)))
-    return result
-
-
-def _span(numbers: list[int]) -> str:
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1][1:] = [number]
-        else:
-            runs.append([number])
-    return "{" + ",".join("..".join(map(str, run)) for run in runs) + "}"
 
 
 Cell = Sequence[str]  # a main line, then lesser ones

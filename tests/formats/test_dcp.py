@@ -85,7 +85,7 @@ def test_inspect_shows_the_sharding_without_reading_tensors(saved, tmp_path):
 
 
 def test_replicas_that_differ_are_not_picked_from(saved, tmp_path):
-    with pytest.raises(bridge.BridgeError, match="own differs between the ranks.*--exclude 'own'"):
+    with pytest.raises(bridge.BridgeError, match="own differs between the ranks.*exclude='own'"):
         bridge.convert(saved[0] / "lopsided", tmp_path / "out")
     assert bridge.convert(saved[0] / "lopsided", tmp_path / "out", exclude="own").tensors == 1
 

@@ -32,7 +32,7 @@ def source(tmp_path):
         ("gs://bucket/x", "out", "is a URL"),
         ("source", "s3://bucket/x", "is a URL"),
         ("hf://nameless", "out", "hf://ORG/NAME"),
-        ("source", "notes.txt", "exists.*--overwrite"),
+        ("source", "notes.txt", "exists.*overwrite=True"),
         ("source", "source/inner", "inside the source"),
         ("source", "link/inner", "inside the source"),
         ("source", "notes.txt/out", "cannot be written"),

@@ -113,7 +113,7 @@ def test_an_unknown_class_is_never_built_and_exclude_gets_past_it(format, tmp_pa
     }
     source = stock.save(state, tmp_path / "in", format)
     with pytest.raises(
-        bridge.BridgeError, match=r"(?s)hooks.first.*posix.mkdir.*--exclude 'hooks.first'.*--exclude 'args'"
+        bridge.BridgeError, match=r"(?s)hooks.first.*posix.mkdir.*exclude='hooks.first'.*exclude='args'"
     ):
         bridge.convert(source, tmp_path / "out")
     assert "posix.mkdir" in repr(bridge.inspect(source))

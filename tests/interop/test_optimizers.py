@@ -94,7 +94,7 @@ def test_groups_frozen_parameters_unequal_steps_and_a_schedule(tmp_path):
     assert difference(parameters, state, start) < 1e-9
 
     saved = stock.save_orbax(state, tmp_path / "jax")
-    with pytest.raises(bridge.BridgeError, match="stale. Pass --lr"):
+    with pytest.raises(bridge.BridgeError, match="stale. Pass lr="):
         bridge.to_torch(saved, like=source, rules=RULES)
     with pytest.raises(bridge.BridgeError, match="param_groups cannot be told"):
         bridge.to_torch(saved, rules=RULES)

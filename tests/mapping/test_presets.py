@@ -139,9 +139,9 @@ def test_a_tied_and_unfused_run_is_told_from_its_checkpoint(tmp_path):
 
 
 def test_what_cannot_be_read_must_be_given():
-    with pytest.raises(bridge.BridgeError, match="rope=default or --set rope=llama3.1"):
+    with pytest.raises(bridge.BridgeError, match="rope='default' or rope='llama3.1'"):
         bridge.preset(TITAN)
-    with pytest.raises(bridge.BridgeError, match="--set head_dim=N"):
+    with pytest.raises(bridge.BridgeError, match="as in head_dim=64"):
         bridge.plan(RECORDED / "titan-3", rules=bridge.preset(TITAN, rope="default"))
     with pytest.raises(bridge.BridgeError, match="nearest is head_dim"):
         bridge.preset(TITAN, rope="default", head_dims=8)

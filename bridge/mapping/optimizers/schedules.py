@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import option
 from bridge.core.tree import Index, Path, branch
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.draft import number
@@ -36,11 +37,11 @@ def advance(
         if moved and (scheduled or epochs or any("initial_lr" in group.values for group in template.groups)):
             raise BridgeError(
                 f"a schedule was running and the count has moved from {before} to {count}, so the stored rate is "
-                f"stale. Pass --lr (lr=) with the rate for step {count}."
+                f"stale. Pass {option('lr')} with the rate for step {count}."
             )
         for rate in () if scheduled else injected:
             if not any(math.isclose(rate, other or 0, rel_tol=1e-6) for other in stored):
-                raise BridgeError(f"Optax's state has the rate {rate:g}, and like has {stored}. Pass --lr (lr=).")
+                raise BridgeError(f"Optax's state has the rate {rate:g}, and like has {stored}. Pass {option('lr')}.")
     for group, rate in zip(template.groups, rates or (), strict=False):
         group.values["lr"] = rate
         for path in group.paths.get("lr", ()):

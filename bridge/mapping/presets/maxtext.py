@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from bridge.core.errors import InvalidValue
+from bridge.core.remedies import setting
 from bridge.mapping.rules import Fuse, Keep, Rule, Sections, Skip, Statement, Tie
 
 _QUERIES = {"h": "num_attention_heads", "d": "head_dim"}
@@ -33,8 +34,8 @@ def _attention(names: Iterable[str], source_rope: str, rope: str | None, scaled:
     """Without query norms, MaxText's attention applies no scale, and its query kernel has it instead."""
     if rope not in _PAIRS:
         raise InvalidValue(
-            "Give MaxText's rope_type as --set rope=default or --set rope=llama3.1 (in Python, rope=). It decides the "
-            f"order of the query and key rows, and no checkpoint records it.{f' Got {rope!r}.' * (rope is not None)}"
+            f"Give MaxText's rope_type as {setting('rope', 'default')} or {setting('rope', 'llama3.1')}. It decides "
+            f"the order of the query and key rows, and no checkpoint records it.{f' Got {rope!r}.' * (rope is not None)}"
         )
     query, key, value, out = names
     rotated, head, pair = "(h d) e -> e h d", "d", {}
