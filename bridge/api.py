@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from bridge.core.errors import warn
+from bridge.core.overflow import overflow_notes
 from bridge.core.team import Team
+from bridge.core.tensor import LazyTensor
+from bridge.core.tree import dotted, flatten
 from bridge.core.unpacking import release_workspaces
 from bridge.jobs import verifying
 from bridge.jobs.converting import Conversion
-from bridge.jobs.destinations import format_for, side_of, storable
+from bridge.jobs.destinations import format_for, side_of, storable_plan
 from bridge.jobs.inspecting import summarise
 from bridge.jobs.planning import Options, plan_for, summarised
 from bridge.jobs.sources import Source, is_path, open_source, team_for
@@ -26,14 +29,18 @@ def _open(source: Any, like: Any, mesh: Any = None) -> tuple[Source, Source | No
     return open_source(source, team), None if like is None else open_source(like, team, "like"), team
 
 
-def _in_memory(planned: Planned, build: Callable[[Any], Any], progress: ShowProgress) -> Any:
+def _in_memory(planned: Planned, build: Callable[[Any], Any], team: Team, progress: ShowProgress) -> Any:
     for note in planned.notes:
         warn(note)
     try:
         with shown(progress) as callback:
-            return build(callback)
+            result = build(callback)
     finally:
         release_workspaces()
+    tensors = {dotted(path): leaf for path, leaf in flatten(planned.tree).items() if isinstance(leaf, LazyTensor)}
+    for note in overflow_notes(tensors, team):
+        warn(note)
+    return result
 
 
 def to_jax(
@@ -64,7 +71,7 @@ def to_jax(
     opened, template, team = _open(source, like)
     options = Options(rules, direction, None, subtree, include, exclude, dtype)
     planned = team.local(lambda: plan_for(opened, "jax", template, options))
-    return _in_memory(planned, lambda callback: into_jax(planned, template, mesh, copy, team, callback), progress)
+    return _in_memory(planned, lambda callback: into_jax(planned, template, mesh, copy, team, callback), team, progress)
 
 
 def to_torch(
@@ -96,7 +103,7 @@ def to_torch(
     opened, template, team = _open(source, like, mesh)
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
     planned = team.local(lambda: plan_for(opened, "torch", template, options))
-    return _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, team, callback), progress)
+    return _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, team, callback), team, progress)
 
 
 def convert(
@@ -128,7 +135,10 @@ def convert(
     team = team_for([] if is_path(source) else [source], group, reach="root")
     prepared = Conversion(source, destination, to, like, options, step, item, max_memory, overwrite).prepare(team)
     with shown(progress) as callback:
-        return prepared.run(team, callback)
+        report = prepared.run(team, callback)
+    for note in prepared.warnings:
+        warn(note)
+    return report
 
 
 def plan(
@@ -150,8 +160,7 @@ def plan(
     planned = plan_for(
         opened, side_of(format), template, Options(rules, direction, lr, subtree, include, exclude, dtype)
     )
-    if opened.checkpoint:
-        storable(planned.tree, format)
+    storable_plan(planned, format, abstract=True)
     return summarised(planned, format)
 
 

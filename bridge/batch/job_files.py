@@ -1,13 +1,14 @@
 """Reads JOBS.toml into conversions."""
 
-import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import ConfigDict, StrictInt
 
+from bridge.batch import matching
 from bridge.core.errors import BridgeError, Problems, nearest
 from bridge.formats.detect import local_path
 from bridge.jobs.converting import Conversion
@@ -39,67 +40,118 @@ class Settings(Table):
     overwrite: bool = False
 
 
-def read(path: Path) -> tuple[list[Conversion], list[str]]:
-    """Every conversion that the file asks for, and the globs that match nothing yet."""
+@dataclass
+class JobFile:
+    """What a file asks for.
+
+    Attributes:
+        conversions: One for each source of each job.
+        skipped: The matches and globs that give no conversion, each with the reason.
+        destinations: A glob for each job's outputs, present and past.
+    """
+
+    conversions: list[Conversion] = field(default_factory=list)
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+    destinations: list[str] = field(default_factory=list)
+
+
+def read(path: Path) -> JobFile:
+    """Raises with every mistake in the file."""
     document, problems = read_toml(path), Problems()
     for word in document.keys() - {"defaults", "job"}:
         problems.add(f"{path}: {word}", f"the tables are [defaults] and [[job]].{nearest(word, ['defaults', 'job'])}")
     if not tables(document, "job"):
         problems.add(str(path), "it has no [[job]].")
     defaults = validated(Settings, document.get("defaults", {}), f"{path}: defaults", problems) or Settings()
-    conversions, idle = [], []
+    base = path.absolute().parent
+    jobs: dict[str, _Job] = {}
     for number, table in enumerate(tables(document, "job"), 1):
         if own := validated(Settings, table, where := f"{path}: job {number}", problems):
-            job = defaults.model_copy(update=own.model_dump(exclude_unset=True))
             with problems.about(where):
-                found = list(_expanded(job, path.absolute().parent))
-                conversions += found
-                idle += [] if found else [str(job.source)]
+                jobs[where] = _job(defaults.model_copy(update=own.model_dump(exclude_unset=True)), base)
+
+    result = JobFile(destinations=[job.outputs for job in jobs.values()])
+    for where, job in jobs.items():
+        with problems.about(where):
+            sources = _sources(job, jobs.values(), result.skipped)
+            result.conversions += [_conversion(job, source, base) for source in sources]
     problems.raise_any("No job was run.")
-    return conversions, idle
+    return result
 
 
-def _expanded(job: Settings, base: Path) -> Iterator[Conversion]:
+@dataclass(frozen=True)
+class _Job:
+    settings: Settings
+    options: Options
+    source: str
+    destination: str
+    matches: list[str] | None  # None unless `source` is a glob
+    outputs: str  # a glob
+
+
+def _located(text: str, base: Path) -> str:
+    return text if text.startswith("hf://") else str(base / local_path(text))
+
+
+def _job(job: Settings, base: Path) -> _Job:
     if job.source is None or job.destination is None:
         raise BridgeError(f"{'source' if job.source is None else 'destination'}: it is missing.")
     if job.set and not job.preset:
         raise BridgeError("set: it gives a preset's settings, and the job has no preset.")
-
-    def located(text: str) -> str:
-        return text if text.startswith("hf://") else str(base / local_path(text))
-
     files = [job.rules] if isinstance(job.rules, str) else job.rules
-    rules = Rules([*(preset(job.preset, **job.set) if job.preset else ()), *collect([located(file) for file in files])])
+    from_preset = preset(job.preset, **job.set) if job.preset else ()
+    rules = Rules([*from_preset, *collect([_located(file, base) for file in files])])
     options = Options(rules, job.direction, job.lr, job.subtree, job.include, job.exclude, job.dtype)
     checked_options(options, job.to, job.max_memory)
 
-    source = located(job.source)
-    sources = [source]
-    if not source.startswith("hf://") and re.search(r"[*?[]", job.source) and not os.path.exists(source):
-        matches = glob.glob(os.path.expanduser(job.source), root_dir=base, recursive=True)
-        sources = sorted(
-            (str(base / match) for match in matches), key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name)
-        )
-    for match in sources:
-        step = None if job.step is None else _filled("step", str(job.step), match)
-        if step is not None and not step.isdecimal():
-            raise BridgeError(f'step: it must be a number or "{{step}}", not {job.step!r}.')
-        destination = base / local_path(_filled("destination", job.destination, match))
-        like = job.like and located(_filled("like", job.like, match))
-        yield Conversion(
-            match,
-            destination,
-            job.to,
-            like,
-            options,
-            int(step) if step else None,
-            job.item,
-            job.max_memory,
-            job.overwrite,
-        )
+    source = _located(job.source, base)
+    is_glob = not source.startswith("hf://") and re.search(r"[*?[]", job.source) and not os.path.exists(source)
+    matches = matching.matches(job.source, base) if is_glob else None
+    outputs = matching.as_glob(job.destination, base)
+    if job.step is not None:
+        outputs = os.path.join(outputs, "[0-9]*")
+    return _Job(job, options, source, job.destination, matches, outputs)
 
 
-def _filled(field: str, template: str, match: str) -> str:
+def _sources(job: _Job, jobs: Iterable[_Job], skipped: list[tuple[str, str]]) -> list[str]:
+    """A job's sources. The matches that are passed over go in `skipped`."""
+    if job.matches is None:
+        return [job.source]
+    # One job may convert another's exports. But not if they share sources: each would feed on the other's for ever.
+    found = set(job.matches)
+    rivals = [other for other in jobs if other.source == job.source or found & set(other.matches or [other.source])]
+    matches = [match for match in job.matches if not matching.is_an_output(match, (one.outputs for one in rivals))]
+    needs_step = "{step}" in f"{job.destination} {job.settings.step} {job.settings.like}"
+    sources = []
+    for match in matches:
+        if reason := matching.why_not_a_source(match, matches, needs_step):
+            skipped.append((match, reason))
+        else:
+            sources.append(match)
+    if not matches:
+        skipped.append((str(job.settings.source), "nothing matches it yet"))
+    return sources
+
+
+def _conversion(job: _Job, source: str, base: Path) -> Conversion:
+    settings = job.settings
+    step = None if settings.step is None else _filled("step", str(settings.step), source)
+    if step is not None and not step.isdecimal():
+        raise BridgeError(f'step: it must be a number or "{{step}}", not {settings.step!r}.')
+    return Conversion(
+        source,
+        base / local_path(_filled("destination", job.destination, source)),
+        settings.to,
+        settings.like and _located(_filled("like", settings.like, source), base),
+        job.options,
+        int(step) if step else None,
+        settings.item,
+        settings.max_memory,
+        settings.overwrite,
+    )
+
+
+def _filled(setting: str, template: str, match: str) -> str:
     name = Path(match).name
     values = {"name": name, "stem": Path(match).stem}
     if numbers := re.findall(r"[0-9]+", name):
@@ -108,7 +160,7 @@ def _filled(field: str, template: str, match: str) -> str:
     def value(found: re.Match[str]) -> str:
         if found[1] not in values:
             reason = f"{name} has no number" if found[1] == "step" else "there are only {name}, {stem} and {step}"
-            raise BridgeError(f"{field}: {found[0]} cannot be filled in: {reason}.")
+            raise BridgeError(f"{setting}: {found[0]} cannot be filled in: {reason}.")
         return values[found[1]]
 
-    return re.sub(r"\{([^{}]*)\}", value, template)
+    return matching.PLACEHOLDER.sub(value, template)

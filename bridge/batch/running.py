@@ -1,19 +1,25 @@
 """Plans all the jobs of a batch, and then runs those that are due."""
 
+import glob
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from bridge.batch import job_files, stamps
 from bridge.core.errors import BridgeError, Problems, Unfinished
 from bridge.core.executor import Progress, parse_size
 from bridge.core.team import Team
-from bridge.formats.staging import clear_abandoned
-from bridge.jobs.converting import Conversion
+from bridge.core.tensor import LazyTensor
+from bridge.core.text import folded_lines, listed
+from bridge.core.tree import dotted, flatten
+from bridge.formats.staging import clear_abandoned, clear_all_abandoned
+from bridge.jobs.converting import Conversion, Prepared
 from bridge.reports.results import Batch, Outcome
 
 _SETTLE_SECONDS = 1.0
@@ -71,14 +77,16 @@ def run(
 
 
 def _planned(file: Path, dry_run: bool) -> list[_Job]:
-    conversions, idle = job_files.read(file)
-    _check_destinations(conversions)
-    jobs = [_Job(job, Outcome(job.source, str(_output(job)), "planned")) for job in conversions]
+    asked = job_files.read(file)
+    _check_destinations(asked.conversions)
+    jobs = [_Job(job, Outcome(job.source, str(_output(job)), "planned")) for job in asked.conversions]
     for job in jobs:
-        _attempt(job, lambda job=job: _plan(job, dry_run))  # type: ignore[misc]
-    return jobs + [
-        _Job(Conversion(glob, ""), Outcome(glob, "", "skipped", note="nothing matches it yet")) for glob in idle
-    ]
+        _attempt(job, partial(_plan, job, dry_run))
+    if not dry_run:  # a killed run's source may be gone by now, so that no job goes to its destination any more
+        for parent in {found for outputs in asked.destinations for found in glob.glob(os.path.dirname(outputs))}:
+            clear_all_abandoned(Path(parent))
+    skipped = [_Job(Conversion(name, ""), Outcome(name, "", "skipped", note=why)) for name, why in asked.skipped]
+    return jobs + skipped
 
 
 def _check_destinations(conversions: Sequence[Conversion]) -> None:
@@ -95,33 +103,64 @@ def _check_destinations(conversions: Sequence[Conversion]) -> None:
     problems.raise_any("No job was run.")
 
 
+def _item(job: Conversion) -> str | Sequence[str]:
+    return () if job.step is None else job.item
+
+
+def _is_done(job: Conversion) -> bool:
+    return stamps.is_up_to_date(stamps.export_at(_output(job), _item(job)), job)
+
+
 def _plan(job: _Job, dry_run: bool) -> None:
     if not dry_run and clear_abandoned(job.path):
         return job.end("skipped", "another run is writing it")
-    stamp, found = stamps.stamp_of(job.conversion), stamps.stamp_at(job.path)
-    if found == stamp:
+    job.conversion = replace(job.conversion, notes=stamps.notes_for(job.conversion))
+    if _is_done(job.conversion):
         return job.end("skipped", "up to date")
-    job.conversion = replace(
-        job.conversion, overwrite=job.conversion.overwrite or found is not None, notes={stamps.NOTE: stamp}
-    )
+    if stamps.is_ours(job.path, _item(job.conversion)):
+        job.conversion = replace(job.conversion, overwrite=True)
     prepared = job.conversion.prepare(Team())
-    prepared.check()
-    job.outcome = replace(job.outcome, nbytes=prepared.plan.nbytes)
+    _check_is_no_worse(prepared)
+    plan = prepared.checked_plan(Team())
+    if prepared.source.checkpoint:
+        job.conversion.notes[stamps.SOURCES] = stamps.sources_of(prepared.source.checkpoint)
+    deleting = [f"Overwriting deletes {listed(plan.deletes, 20)}."] if plan.deletes else []
+    job.outcome = replace(job.outcome, nbytes=plan.nbytes, note="\n".join([*plan.notes, *deleting]))
     return None
+
+
+def _check_is_no_worse(prepared: Prepared) -> None:
+    """A trainer deletes an old step one file at a time, and what is left of it may still open."""
+    job, source = prepared.conversion, prepared.source.checkpoint
+    if source is None or (export := stamps.export_at(_output(job), _item(job))) is None:
+        return
+    old, new = _sizes(export.tree), _sizes(prepared.writer.tree)
+    lost = [name for name, size in old.items() if new.get(name, -1) < size]
+    if lost and (not any(new.values()) or stamps.has_lost_files(export, source)):
+        raise BridgeError(
+            f"The export is kept, since {job.source} no longer has all that it was made from: a new one would lack "
+            f"{listed(folded_lines(lost))}. If that is meant, remove {export.path}."
+        )
+
+
+def _sizes(tree: Any) -> dict[str, int]:
+    return {dotted(path): leaf.box.size for path, leaf in flatten(tree).items() if isinstance(leaf, LazyTensor)}
 
 
 def _convert(job: _Job, conversion: Conversion, team: Team, progress: Progress) -> None:
     def is_wanted() -> bool:
         """Another run may have got here since the jobs were planned."""
-        return not clear_abandoned(job.path) and stamps.stamp_at(job.path) != conversion.notes[stamps.NOTE]
+        return not clear_abandoned(job.path) and not _is_done(conversion)
 
     def work() -> None:
         try:
             if team.leader(is_wanted):
-                report = conversion.prepare(team).run(team, progress)
-                return job.end("done", " ".join(report.notes), report.seconds)
+                prepared = conversion.prepare(team)
+                team.leader(partial(_check_is_no_worse, prepared))
+                report = prepared.run(team, progress)
+                return job.end("done", "\n".join(report.notes), report.seconds)
         except BridgeError:
-            if stamps.stamp_at(job.path) != conversion.notes[stamps.NOTE]:
+            if not _is_done(conversion):
                 raise
         return job.end("skipped", "another run has it")
 

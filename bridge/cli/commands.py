@@ -102,11 +102,10 @@ def convert(
         )
         prepared = conversion.prepare(team)
         if dry_run:
-            prepared.check()
-            return show(prepared.plan, json, team)
+            return show(prepared.checked_plan(team), json, team, prepared.warnings)
         with shown(team.rank == 0) as progress:
             report = prepared.run(team, progress)
-        return show(report, json, team)
+        return show(report, json, team, prepared.warnings)
 
 
 @app.command()

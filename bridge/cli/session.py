@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,14 +58,20 @@ def _is_one_of_several_ranks() -> bool:
     return is_launched and "MASTER_ADDR" in os.environ and int(os.environ.get("WORLD_SIZE") or 1) > 1
 
 
-def show(result: Any, as_json: bool, team: Team) -> None:
-    """Print a result on the first rank, and exit with 1 if it is not ok."""
+def show(result: Any, as_json: bool, team: Team, warnings: Sequence[str] = ()) -> None:
+    """Print a result on the first rank, and exit with 1 if it is not ok.
+
+    The result has its `warnings` among its notes. They go to stderr as well, unless a person is reading stdout.
+    """
+    if team.rank == 0 and (as_json or not sys.stdout.isatty()):
+        for warning in warnings:
+            _complain("warning", warning)
     if team.rank == 0 and as_json:
         print(result.to_json())
     elif team.rank == 0:
         from rich.console import Console
 
-        Console(width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 200).print(result)
+        Console(width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 200).print(result, crop=False)
     if not getattr(result, "ok", True):
         sys.stdout.flush()
         team.exchange(None)  # torchrun stops every rank as soon as one fails, and the first has to print before that

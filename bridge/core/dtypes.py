@@ -103,8 +103,23 @@ def cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return array.astype(dtype, copy=False)
 
 
+@cache
+def finfo(dtype: np.dtype) -> Any:
+    return np.finfo(dtype) if is_builtin(name_of(dtype)) else importlib.import_module("ml_dtypes").finfo(dtype)
+
+
+def magnitudes(array: Any) -> Any:
+    """Floats as integers that are ordered as their absolute values are. Serves NumPy and JAX arrays."""
+    integers = np.dtype(f"u{array.dtype.itemsize}")
+    largest = np.array(finfo(array.dtype).max, array.dtype).view(integers).item()
+    return array.view(integers) & integers.type((1 << largest.bit_length()) - 1)
+
+
 def survives(array: Any, converted: Any) -> Any:
     """Whether `converted`, a cast of `array`, holds the same values. Serves NumPy and JAX arrays."""
     back = converted.astype(array.dtype)
-    same = (back == array) | ((back != back) & (array != array))
+    same = back == array
+    if is_float(array.dtype) and array.dtype.itemsize > 1:
+        same &= magnitudes(back) == magnitudes(array)  # XLA compares a subnormal number as zero
+    same |= (back != back) & (array != array)
     return (same & ((array < 0) == (converted < 0)) if array.dtype.kind in "iu" else same).all()

@@ -9,6 +9,7 @@ from bridge.core import dtypes
 from bridge.core.box import Box, Shape
 from bridge.core.copying import copy_into
 from bridge.core.errors import BridgeError
+from bridge.core.overflow import OverflowWatch
 from bridge.core.tensor import LazyTensor
 
 
@@ -62,8 +63,10 @@ class Cast(Computed):
     def __init__(self, source: LazyTensor, dtype: np.dtype, fault: str = "") -> None:
         super().__init__([source], dtype, lambda array: dtypes.cast(array, dtype))
         self.fault = "" if dtypes.holds_all(dtype, source.dtype) else fault
+        self.overflow = OverflowWatch(source.dtype, dtype)
 
     def holds(self, result: Any, *arrays: Any) -> Any:
+        self.overflow.look_at(arrays[0])
         return not self.fault or dtypes.survives(arrays[0], result)
 
 

@@ -62,6 +62,10 @@ class Unfinished(Damaged):
     """What a save writes last is missing, so it may still be going on."""
 
 
+class NotACheckpoint(BridgeError):
+    """A file or folder in which no checkpoint is to be found."""
+
+
 @contextmanager
 def parsing(file: object, undecodable: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Name `file` in whatever goes wrong while its content is taken apart.

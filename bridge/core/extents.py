@@ -3,7 +3,8 @@
 import io
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from stat import S_ISREG
 
@@ -13,6 +14,7 @@ from bridge.core import limits
 from bridge.core.errors import BridgeError, Damaged
 
 _BUFFER_BYTES = 1 << 20
+Mismatch = Callable[[str], BridgeError]  # makes the error for a fault, in words
 
 
 def runs(offsets: Sequence[int], data: memoryview) -> Iterator[tuple[int, memoryview]]:
@@ -151,7 +153,8 @@ class Checked(Extent):
 
     checked = True
 
-    def __init__(self, base: Extent, crc: int, used: int | None = None) -> None:
+    def __init__(self, base: Extent, crc: int, used: int | None = None, mismatch: Mismatch | None = None) -> None:
+        self._mismatch = mismatch or partial(Damaged, base.name)
         self.base, self.expected, self.size, self.name = base, crc, base.size, base.name
         self._unread, self._sum = base.size if used is None else used, 0
         self._lock = threading.Lock()
@@ -171,7 +174,7 @@ class Checked(Extent):
 
     def audit(self) -> None:
         if self.base.crc() != self.expected:
-            raise Damaged(self.name, "its data does not match its checksum")
+            raise self._mismatch("its data does not match its checksum")
 
 
 class Stream(io.RawIOBase):

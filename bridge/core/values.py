@@ -1,6 +1,7 @@
 """Entries that are not tensors: objects that are carried without being built, and those that are refused."""
 
 import importlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +85,32 @@ class Refused:
 
     def __repr__(self) -> str:
         return self.reason
+
+
+@dataclass(frozen=True, repr=False)
+class Faulty(Refused):
+    """An entry whose own bytes are missing or damaged, in a checkpoint whose other entries can be read."""
+
+    error: BridgeError
+
+    @classmethod
+    def of(cls, error: BridgeError) -> "Faulty":
+        return cls(f"cannot be read: {str(error).removesuffix('.')}", error)
+
+
+def entry_or_fault(read: Callable[..., Any], *args: Any) -> Any:
+    """`read(*args)`, or its error as an entry, so that leaving the entry out gets past the error."""
+    try:
+        return read(*args)
+    except BridgeError as error:
+        return Faulty.of(error)
+
+
+def raise_faults(tree: Any) -> None:
+    """Raise the error of the first faulty entry, if there is one."""
+    for leaf in flatten(tree).values():
+        if isinstance(leaf, Faulty):
+            raise leaf.error
 
 
 def refusal_in(value: Any) -> Refused | None:

@@ -1,7 +1,9 @@
 """What every format's reader returns and every writer takes."""
 
 import json
-from collections.abc import Iterable, Mapping
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -18,22 +20,69 @@ from bridge.formats.manifest import Manifest
 
 @dataclass
 class Checkpoint:
-    """An opened checkpoint. `stored` is every array in its files, by name, where `tree` holds a tie only once."""
+    """An opened checkpoint.
+
+    Attributes:
+        path: Its file or folder.
+        format: "dcp", "torch", "safetensors" or "orbax".
+        tree: Its entries.
+        stored: Every array in its files, by name. `tree` holds a tie only once.
+        manifest: Its bridge.json, which is empty if it has none.
+        files: The files that it consists of, relative to `folder`.
+        left: The other files and folders there that may hold state.
+        notes: Warnings of what is there, and is not in `tree`.
+        items: For an Orbax step, the items that were read.
+        beside_strays: Whether that step also has folders that are not items.
+    """
 
     path: Path
     format: str
     tree: Any
     stored: dict[str, LazyTensor]
     manifest: Manifest = field(default_factory=Manifest)
+    files: frozenset[str] = frozenset()
+    left: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    items: tuple[str, ...] = ()
+    beside_strays: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+
+def files_under(folder: Path | str, prefix: str = "") -> Iterator[str]:
+    """The name of everything below `folder` that is not a folder. A link is listed, and not followed."""
+    with os.scandir(folder) as found:
+        entries = sorted(found, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            yield from files_under(entry.path, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name
 
 
 class Folder:
-    """The files of one checkpoint. A name from its metadata cannot lead out of it."""
+    """The files of one checkpoint, and which of them are in use. A name from its metadata cannot lead out of it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._files: dict[str, File] = {}
+        self._claimed: set[str] = set()
+
+    @property
+    def used(self) -> frozenset[str]:
+        """The files that were opened or claimed."""
+        return frozenset(map(os.path.normpath, self._claimed.union(self._files)))
+
+    def claim(self, *names: str) -> None:
+        """Count these files as part of the checkpoint, if they exist."""
+        self._claimed.update(name for name in names if name in self)
+
+    def claim_under(self, subfolder: str, pattern: re.Pattern[str]) -> None:
+        """Count the files in `subfolder` whose names there fit `pattern`."""
+        if (path := self.locate(subfolder)).is_dir():
+            self._claimed.update(os.path.join(subfolder, name) for name in files_under(path) if pattern.fullmatch(name))
 
     def locate(self, name: str) -> Path:
         if PurePosixPath(name).is_absolute() or ".." in name.split("/") or "\0" in name:
@@ -73,11 +122,20 @@ class Receipt(NamedTuple):
     place: tuple[str, int, int] | None = None
 
 
+class Outline(NamedTuple):
+    """What an output will put at its destination, as far as replacing an older one depends on it."""
+
+    is_folder: bool = True
+    items: tuple[str, ...] = ()  # of an Orbax step
+    companions: tuple[Path, ...] = ()  # the config and tokenizer files that are copied into it
+
+
 class Writer:
     """Lays a tree out in a format. Every rank builds an equal one, and any rank may write any block."""
 
     tensors: dict[str, LazyTensor]
     shapes: dict[str, Shape]  # of each tensor's blocks
+    outline = Outline()
 
     def __init__(self, tree: Any, manifest: Manifest, budget: Budget) -> None:
         self.tree, self.manifest, self.budget = tree, manifest, budget

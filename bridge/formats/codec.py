@@ -12,7 +12,7 @@ import numpy as np
 from bridge.core import dtypes
 from bridge.core.tensor import Abstract, LazyTensor, Resident
 from bridge.core.tree import Path, children
-from bridge.core.values import HARMLESS, Pickled
+from bridge.core.values import HARMLESS, Pickled, Refused
 from bridge.formats.pickles.objects import FACTORIES
 
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, defaultdict, Counter)}
@@ -57,7 +57,7 @@ def encode(tree: Any, stored_as: Callable[[Path], str | None]) -> Any:
     return put(tree, ())
 
 
-def decode(data: Any, fetch: Callable[[str, LazyTensor], LazyTensor]) -> Any:
+def decode(data: Any, fetch: Callable[[str, LazyTensor], Any]) -> Any:
     """`fetch(name, spec)` finds the tensor behind a reference."""
     tensors: dict[int, LazyTensor] = {}
 
@@ -70,7 +70,9 @@ def decode(data: Any, fetch: Callable[[str, LazyTensor], LazyTensor]) -> Any:
             case {"tensor": number, "dtype": dtype, "shape": shape, "role": role}:
                 tensor: LazyTensor = Abstract(shape, dtypes.by_name(dtype))
                 if "name" in node:
-                    tensor = fetch(node["name"], tensor)
+                    if isinstance(found := fetch(node["name"], tensor), Refused):
+                        return found
+                    tensor = found
                 elif "data" in node:
                     tensor = Resident(np.frombuffer(base64.b64decode(node["data"]), tensor.dtype).reshape(shape))
                 return tensors.setdefault(number, tensor.in_role(role))

@@ -1,25 +1,30 @@
-"""Tells a checkpoint's format from its content."""
+"""Finds the checkpoint at a path, tells its format from its content, and accounts for what else is there."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from bridge.core.errors import BridgeError, Damaged, Unfinished, nearest, parsing
+from bridge.core.errors import BridgeError, Damaged, NotACheckpoint, Unfinished, nearest, parsing
 from bridge.core.extents import File
-from bridge.formats import hub, orbax, safetensors
+from bridge.core.tensor import LazyTensor
+from bridge.core.text import listed
+from bridge.core.tree import flatten
+from bridge.core.values import Refused
+from bridge.formats import hub, orbax, safetensors, safetensors_ranks, shard_index, side_files
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.dcp import reader as dcp_reader
-from bridge.formats.manifest import Manifest
 from bridge.formats.orbax import reader as orbax_reader
+from bridge.formats.orbax import stores
 from bridge.formats.torch_file import archive
 from bridge.formats.torch_file import reader as torch_reader
 
-_ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA", "_sharding", "_strings.json", "commit_success.txt", "*.ocdbt")
-_FILES = ("*.metadata", "*.distcp", "*.safetensors", "*.index.json", "orbax.checkpoint", Manifest.FILE, *_ORBAX_FILES)
+Reader = Callable[[], Checkpoint]
+_NUMBERED_SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
+_SEARCH_DEPTH = 2  # how far below a folder that is no checkpoint to look for one to suggest
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -32,85 +37,182 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    """Read a checkpoint's metadata."""
-    path = hub.download(source) if isinstance(source, str) and source.startswith("hf://") else local_path(source)
+    """Read a checkpoint's metadata, and name in its notes whatever else in its folder may hold state."""
+    listing: list[str] = []
+    if isinstance(source, str) and source.startswith("hf://"):
+        path, listing = hub.download(source)
+    else:
+        path = local_path(source)
+    checkpoint = read(path)
+    with parsing(path):
+        if not path.is_dir():
+            return replace(checkpoint, notes=(*checkpoint.notes, *_shard_warning(path)))
+        left = side_files.names_in(path, checkpoint.files)
+    remote = [name for name in listing if not (path / name).exists() and not side_files.is_harmless(Path(name).name)]
+    if not (left := left + side_files.fold(remote)):
+        return checkpoint
+    _check_substance(checkpoint, left)
+    return replace(checkpoint, left=tuple(left), notes=(side_files.warning(source, left), *checkpoint.notes))
+
+
+def read(path: Path) -> Checkpoint:
+    """The checkpoint at `path`, with no account of what lies beside it."""
     with parsing(path):
         if not path.exists():
             near = nearest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
             raise BridgeError(f"{path} does not exist.{near}")
-        if reader := _reader(path):
+        if reader := reader_for(path):
             return replace(reader(), path=path) if path.is_dir() else reader()
         if path.is_dir():
-            if not any(path.iterdir()):
-                raise Unfinished(path, "it is an empty folder, and not a checkpoint")
-            if steps := sorted((step.name for step in path.iterdir() if _is_step(step)), key=lambda s: (len(s), s)):
-                raise BridgeError(f"{path} holds the steps of a run. Name one of them, such as {path / steps[-1]}.")
-        elif path.suffix in (".safetensors", *torch_reader.SUFFIXES):
-            raise Damaged(path, "it does not begin as a torch.save or safetensors file does (a Git LFS pointer?)")
-    raise BridgeError(f"{path} is not a checkpoint in a known format: DCP, torch.save, safetensors or Orbax.")
+            raise _no_checkpoint_in(path)
+        if path.suffix in (".safetensors", *torch_reader.SUFFIXES):
+            raise _unknown_start(path)
+    raise NotACheckpoint(f"{path} is not a checkpoint in a known format: DCP, torch.save, safetensors or Orbax.")
 
 
-def _is_step(path: Path) -> bool:
-    return path.is_dir() and bool(re.search(r"\d$", path.name))
+def _check_substance(checkpoint: Checkpoint, left: list[str]) -> None:
+    """Refuse a side file, such as a scheduler's, that was all that could be read of a trainer's folder."""
+    leaves = flatten(checkpoint.tree).values()
+    if any(isinstance(leaf, LazyTensor) and leaf.nbytes for leaf in leaves):
+        return
+    if any(isinstance(leaf, Refused) for leaf in leaves) and checkpoint.format != "torch":
+        return  # planning gives those entries' own causes
+    raise BridgeError(
+        f"All that can be read as a checkpoint in {checkpoint.path} is {listed(sorted(checkpoint.files))}, and that "
+        f"holds no weights. The folder also has {', '.join(left)}. Name the file or the folder that you want."
+    )
 
 
-def _reader(path: Path) -> Callable[[], Checkpoint] | None:
+def _shard_warning(file: Path) -> list[str]:
+    """The user named this file, so its neighbours are no concern of ours, unless it is only a part of a whole."""
+    if shard_index.is_index(file.name):
+        return []
+    for index in filter(shard_index.is_index, sorted(os.listdir(file.parent))):
+        with suppress(BridgeError):
+            names = shard_index.shard_names(file.parent / index)
+            if file.name in names and len(names) > 1:
+                others = listed([name for name in names if name != file.name])
+                return [f"{file} is one shard, and {others} are not read. For them all, name {file.parent / index}."]
+    if _NUMBERED_SHARD.search(file.name):
+        return [f"{file} is named as one shard of several. The others are not read."]
+    return []
+
+
+def _unknown_start(file: Path) -> BridgeError:
+    head = File(file).take(0, min(file.stat().st_size, 32))
+    if head.startswith(b"version https://git-lfs"):
+        return BridgeError(f"{file} is a Git LFS pointer, and not the file itself. Fetch it with: git lfs pull")
+    if not head.strip(b"\0") or len(head) < 9:
+        return Damaged(file, "it is empty, or its start was never written")
+    return BridgeError(
+        f"{file} does not begin as a torch.save or safetensors file does. If it is a plain pickle or another "
+        "library's format, load it there and save it with torch.save. If not, it is damaged: copy it again."
+    )
+
+
+def _no_checkpoint_in(folder: Path) -> BridgeError:
+    """The error for a folder that is no checkpoint, which suggests one inside it that does open."""
+    if not any(folder.iterdir()):
+        return Unfinished(folder, "it is an empty folder, and not a checkpoint")
+    inside = sorted(_checkpoints_in(folder, _SEARCH_DEPTH), key=lambda path: (len(str(path)), path))
+    if not inside:
+        held = listed(sorted(os.listdir(folder)), 10)
+        return NotACheckpoint(
+            f"{folder} is not a checkpoint in a known format: DCP, torch.save, safetensors or Orbax. It holds {held}."
+        )
+    names = [str(path.relative_to(folder)) for path in inside]
+    is_run = all(re.search(r"\d$", name) for name in names) and len({re.sub(r"\d+", "", name) for name in names}) == 1
+    found = "the steps of a run" if is_run else f"no checkpoint itself, but has {listed(names, 10)} inside"
+    errors = []
+    for candidate in reversed(inside[-3:]):
+        try:
+            open_checkpoint(candidate)
+            return BridgeError(f"{folder} holds {found}. Name one of them, such as {candidate}.")
+        except BridgeError as error:
+            errors.append(error)
+    return BridgeError(f"{folder} holds {found}, and the last cannot be read. {errors[0]}")
+
+
+def _checkpoints_in(folder: Path, depth: int) -> Iterator[Path]:
+    for entry in folder.iterdir():
+        if entry.is_dir() and not entry.name.startswith(".") and orbax_reader.TEMPORARY not in entry.name:
+            try:
+                is_checkpoint = bool(_folder_reader(entry))
+            except OSError:
+                continue
+            if is_checkpoint:
+                yield entry
+            elif depth > 1:
+                yield from _checkpoints_in(entry, depth - 1)
+
+
+def reader_for(path: Path) -> Reader | None:
+    """What reads the checkpoint at `path`, or None if it does not look like one."""
     if path.is_dir():
         return _folder_reader(path)
-    if path.name.endswith(".index.json"):
-        return partial(safetensors.read_shards if ".safetensors." in path.name else torch_reader.read_shards, path)
+    if shard_index.is_index(path.name):
+        return partial(shard_index.read, path)
     if not path.is_file():
         return None
     if path.suffix in (".distcp", ".metadata") or path.name == ".metadata":
         raise BridgeError(f"{path} is one file of a DCP checkpoint. Name its folder, {path.parent}.")
-    file = File(path)
-    head = file.take(0, min(file.size, 32))
-    if head.startswith(archive.ZIP_MAGIC) or archive.LEGACY_MAGIC in head:
+    if archive.is_archive(file := File(path)):
         return partial(torch_reader.read_file, path)
-    return partial(safetensors.read_file, path) if head[4:9] == b"\0\0\0\0{" else None
+    return partial(safetensors_ranks.read_file, path) if safetensors.is_safetensors(file) else None
 
 
-def _folder_reader(path: Path) -> Callable[[], Checkpoint] | None:
-    files = sorted(file for file in path.iterdir() if not file.name.startswith("._"))  # macOS leaves those in copies
-
-    def ending(*suffixes: str) -> list[Path]:
-        return [file for file in files if file.name.endswith(suffixes)]
-
-    if ending(".distcp") or dcp_reader.metadata_files(path):
+def _folder_reader(path: Path) -> Reader | None:
+    entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("._"))  # macOS leaves those
+    names = [entry.name for entry in entries if not entry.is_dir()]
+    if any(name.endswith(".distcp") for name in names) or dcp_reader.metadata_files(path):
         return partial(dcp_reader.read, path)
-    has_items = not any(map(_is_step, files)) and any((file / orbax.TREE).is_file() for file in files)
-    if ending(orbax.TREE, "manifest.ocdbt") or has_items or ".orbax-checkpoint-tmp" in path.name:
+    if orbax_reader.is_tree(path) or stores.MANIFEST in names or orbax_reader.TEMPORARY in path.name:
         return partial(orbax_reader.read, path)
-    if indexes := ending(".safetensors.index.json"):
-        if len(indexes) > 1 or path / "model.safetensors" in files:
-            raise BridgeError(f"{path} holds more than one set of weights. Name the index or the file to read.")
-        return partial(safetensors.read_shards, indexes[0])
-    if found := ending(".safetensors"):
-        return partial(safetensors.read_unindexed, path, found)
-    if indexes := ending(".bin.index.json"):
-        return partial(torch_reader.read_shards, indexes[0])
-    found = [path / "pytorch_model.bin"] if path / "pytorch_model.bin" in files else ending(*torch_reader.SUFFIXES)
-    if len(found) == 1:
-        return partial(torch_reader.read_file, found[0])
-    return partial(torch_reader.read_ranks, path, found) if found else None
+
+    folders = [entry for entry in entries if entry.is_dir()]
+    has_items = any(map(orbax_reader.is_tree, folders))
+    if has_items and orbax.STEP in names:
+        return partial(orbax_reader.read, path)
+    for weights in hub.WEIGHTS:
+        if found := [name for name in (f"{weights}.index.json", weights) if name in names]:
+            return partial(_read_one_of, path, found)
+    if has_items and not any(re.search(r"\d$", folder.name) for folder in folders):  # or they are steps
+        return partial(orbax_reader.read, path)
+    return _unconventional_reader(path, names)
 
 
-def check_replaceable(path: Path) -> None:
-    """Refuse to let overwriting delete anything but one checkpoint."""
+def _unconventional_reader(path: Path, names: list[str]) -> Reader | None:
+    """For a folder whose weights have none of the names that `from_pretrained` looks for."""
+    if ranks := list(filter(safetensors_ranks.is_rank_file, names)):
+        return partial(safetensors_ranks.read_ranks, path, ranks)
+    indexes = list(filter(shard_index.is_index, names))
+    in_safetensors = [name for name in indexes if ".safetensors." in name]
+    unnamed = [name for name in indexes if name not in in_safetensors and ".bin." not in name]
+    found = in_safetensors or [name for name in unnamed if _names_weights(path / name)]
+    found = found or [name for name in names if name.endswith(".safetensors")]
+    found = found or [name for name in indexes if ".bin." in name]
+    if found:
+        return partial(_read_one_of, path, found)
+    files = [path / name for name in names if name.endswith(torch_reader.SUFFIXES)]
+    if len(files) > 1:
+        return partial(torch_reader.read_ranks, path, files)
+    return partial(_read_one_of, path, [files[0].name]) if files else None
 
-    def belongs(entry: Path) -> bool:
-        if not entry.is_dir():
-            return hub.is_companion(entry.name) or any(fnmatch(entry.name, pattern) for pattern in _FILES)
-        inside = (".zarray", "zarr.json", orbax.TREE, "metadata", "data.json", "metrics", "process_0", "manifest.ocdbt")
-        return in_orbax and (entry.name == "d" or any((entry / name).exists() for name in inside))
 
-    if path.is_dir() and not any(path.iterdir()):
-        return
-    if _reader(path) is None:
-        raise BridgeError(f"{path} is not a checkpoint, so it is not overwritten. Remove it, or choose another name.")
-    if path.is_dir():
-        in_orbax = (path / orbax.TREE).exists() or (path / orbax.STEP).exists()
-        if stranger := next((entry for entry in sorted(path.iterdir()) if not belongs(entry)), None):
-            raise BridgeError(
-                f"{path} also holds {stranger.name}, so it is not overwritten. Move that out, or choose another name."
-            )
+def _names_weights(index: Path) -> bool:
+    with suppress(BridgeError):
+        return all(name.endswith((".safetensors", *torch_reader.SUFFIXES)) for name in shard_index.shard_names(index))
+    return False
+
+
+def _read_one_of(folder: Path, names: list[str]) -> Checkpoint:
+    """The weights in `folder`, if these indexes and files are only one set of them."""
+    if shard_index.is_index(names[0]):
+        shards = shard_index.shard_names(folder / names[0])
+        names = [name for name in names if name not in shards]
+    elif any(map(_NUMBERED_SHARD.search, names)):
+        raise Unfinished(folder, f"it holds numbered shards, and no {safetensors.INDEX}")
+    if len(names) > 1:
+        held = ", ".join(side_files.fold(names))
+        raise BridgeError(f"{folder} holds more than one set of weights: {held}. Name one of them.")
+    return read(folder / names[0])

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 from zlib_ng import zlib_ng
 
 from bridge.core.errors import BridgeError, Damaged, parsing
-from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Path
 from bridge.formats import codec
 from bridge.mapping.origin import Origin
@@ -80,16 +79,3 @@ class Manifest:
         if chunk >= len(self.checksums[name]):
             raise self.mismatch(f"{name} has more chunks than it had")
         return self.checksums[name][chunk]
-
-    def restore(self, tree: Any, stored: Mapping[str, LazyTensor]) -> Any:
-        """The tree as it was given to the writer. `tree` is the format's own reading of it."""
-
-        def fetch(name: str, spec: LazyTensor) -> LazyTensor:
-            if name not in stored or repr(stored[name]) != repr(spec):
-                raise self.mismatch(f"{name} should be {spec!r}, and is {stored.get(name, 'missing')}")
-            return stored[name]
-
-        if self.tree is None:
-            return tree
-        with parsing(self.where):
-            return codec.decode(self.tree[0], fetch)

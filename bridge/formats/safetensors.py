@@ -1,33 +1,34 @@
 """safetensors: one file, or Hugging Face's shards with an index."""
 
 import json
-import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bridge.core import dtypes
-from bridge.core.errors import BridgeError, Damaged, Unfinished, parsing
+from bridge.core.errors import BridgeError, Damaged, parsing
 from bridge.core.executor import Block, Budget, fewest_runs
 from bridge.core.extents import Checked, Extent, File, Window
 from bridge.core.stored import Stored
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import flatten
-from bridge.core.values import Refused
-from bridge.formats import hub
-from bridge.formats.checkpoint import Checkpoint, Folder, Receipt, Writer, combined, read_json
+from bridge.core.values import Refused, entry_or_fault
+from bridge.formats.checkpoint import Checkpoint, Outline, Receipt, Writer, combined, read_json
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_names
+from bridge.formats.restoring import restore
 from bridge.formats.slabs import write_at, write_slab
 
 INDEX = "model.safetensors.index.json"
+COPIED = "copied"  # in bridge.json's notes: the checksum of each file that was copied from `like`
 SHARD_BYTES = 5 * 10**9
 _HEADER_BYTES = 10**8  # the stock reader's limit
 _METADATA = "__metadata__"
+_WRITERS_OWN = ("format", "DCP_SHARDING_INFO", "DCP_VERSION")  # metadata that says how the file was written
 _DTYPES = {code: name for name, code in dtypes.SAFETENSORS.items()}
 
 
@@ -41,64 +42,100 @@ def _header(file: Extent) -> tuple[dict[str, Any], dict[str, str], Extent]:
         return header, dict(header.pop(_METADATA, None) or {}), Window(file, 8 + length, file.size - 8 - length)
 
 
-def _tensors(file: Extent, manifest: Manifest) -> dict[str, Any]:
-    header, metadata, data = _header(file)
-    if "DCP_SHARDING_INFO" in metadata:
-        raise BridgeError(f"{file.name} holds one rank's shards. Save it with enable_consolidation=True, or as DCP.")
+class Contents(NamedTuple):
+    """What one file holds."""
+
+    name: str
+    tensors: dict[str, Any]
+    metadata: dict[str, str]
+
+
+def is_safetensors(file: Extent) -> bool:
+    return file.take(0, min(file.size, 9))[4:] == b"\0\0\0\0{"
+
+
+def contents(file: Extent, manifest: Manifest) -> Contents:
+    """The tensors of a file, checked against the checksums in `manifest`."""
+    return _contents(*_header(file), manifest)
+
+
+def _contents(header: dict[str, Any], metadata: dict[str, str], data: Extent, manifest: Manifest) -> Contents:
     tensors: dict[str, Any] = {}
-    with parsing(file.name):
+    with parsing(data.name):
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            start, stop = entry["data_offsets"]
-            extent: Extent = Window(data, start, stop - start)
-            if (crc := manifest.checksum(name, 0)) is not None:
-                extent = Checked(extent, crc)
-            elif manifest.tree:
+            if manifest.tree and name not in manifest.checksums:
                 raise manifest.mismatch(f"{name} is new")
-            if entry["dtype"] not in _DTYPES:
-                tensors[name] = Refused(f"has the dtype {entry['dtype']}, which is not supported")
-            else:
-                tensors[name] = Stored(extent, entry["shape"], dtypes.by_name(_DTYPES[entry["dtype"]]))
-            if start != end or getattr(tensors[name], "nbytes", extent.size) != extent.size:
-                raise Damaged(file.name, f"{name} does not fill the space between its neighbours")
-            end = stop
-        if end != data.size:
-            raise Damaged(file.name, f"{data.size - end:,} bytes follow its last tensor")
-    return {name: tensors[name] for name in header}
+            tensors[name] = entry_or_fault(_tensor, data, name, entry, end, manifest)
+            end = entry["data_offsets"][1]
+        if end < data.size:
+            raise Damaged(data.name, f"{data.size - end:,} bytes follow its last tensor")
+    return Contents(data.name, {name: tensors[name] for name in header}, metadata)
 
 
-def _checkpoint(path: Path, tree: dict[str, Any], manifest: Manifest) -> Checkpoint:
-    stored = {name: tensor for name, tensor in tree.items() if isinstance(tensor, LazyTensor)}
-    return Checkpoint(path, "safetensors", manifest.restore(tree, stored), stored, manifest)
+def _tensor(data: Extent, name: str, entry: dict[str, Any], expected_start: int, manifest: Manifest) -> Any:
+    start, stop = entry["data_offsets"]
+    extent: Extent = Window(data, start, stop - start)
+    if (crc := manifest.checksum(name, 0)) is not None:
+        extent = Checked(extent, crc, mismatch=manifest.mismatch)
+    if entry["dtype"] not in _DTYPES:
+        return Refused(f"has the dtype {entry['dtype']}, which is not supported")
+    tensor = Stored(extent, entry["shape"], dtypes.by_name(_DTYPES[entry["dtype"]]))
+    if start != expected_start or tensor.nbytes != extent.size:
+        raise Damaged(data.name, f"{name} does not fill the space between its neighbours")
+    return tensor
+
+
+def add_aliases(tensors: dict[str, Any], metadata: Mapping[str, Any], where: Path) -> tuple[list[str], list[str]]:
+    """Give tied tensors their other names, which `save_model` keeps only as metadata: `{dropped: kept}`.
+
+    Returns:
+        The names that were added, and warnings of metadata that may or may not be such a name.
+    """
+    pairs = {key: kept for key, kept in metadata.items() if isinstance(kept, str) and kept in tensors}
+    added, notes = [], []
+    for key, kept in pairs.items():
+        if key in tensors or key == "format":
+            continue
+        if "." in key:
+            tensors[key] = tensors[kept]
+            added.append(key)
+        else:
+            notes.append(
+                f"The metadata of {where} gives {key} as {kept}. It is taken as text, and not as a second name of "
+                "that tensor. If the two are tied, add a Tie to the rules."
+            )
+    return added, notes
 
 
 def read_file(path: Path) -> Checkpoint:
-    file = File(path)
-    metadata = _header(file)[1]
+    header, metadata, data = _header(File(path))
+    manifest = _manifest_in(metadata, path)
+    found = _contents(header, metadata, data, manifest)
+    tree = found.tensors
+    stored = {name: tensor for name, tensor in tree.items() if isinstance(tensor, LazyTensor)}
+    notes: list[str] = []
+    if manifest.tree is None:
+        aliases, notes = add_aliases(tree, metadata, path)
+        carried = {key: text for key, text in metadata.items() if key not in (*aliases, *_WRITERS_OWN)}
+        manifest = Manifest(notes={_METADATA: carried} if carried else {})
+    tree = restore(manifest, tree, stored)
+    return Checkpoint(path, "safetensors", tree, stored, manifest, frozenset([path.name]), notes=tuple(notes))
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    return _header(File(path))[1]
+
+
+def _manifest_in(metadata: dict[str, str], path: Path) -> Manifest:
     if Manifest.FILE in metadata:
         manifest = Manifest.parse(metadata.pop(Manifest.FILE), f"The {Manifest.FILE} in the metadata of {path}")
         if metadata != {"format": "pt", **manifest.notes.get(_METADATA, {})}:
             raise manifest.mismatch("the rest of the metadata has changed")
-    elif any(Manifest.SIGN.match(str(value)) for value in metadata.values()):
+        return manifest
+    if any(Manifest.SIGN.match(str(value)) for value in metadata.values()):
         raise Damaged(path, f"the {Manifest.FILE} in its metadata has lost its name")
-    else:
-        metadata.pop("format", None)
-        manifest = Manifest(notes={_METADATA: metadata} if metadata else {})
-    return _checkpoint(path, _tensors(file, manifest), manifest)
-
-
-def read_shards(index: Path) -> Checkpoint:
-    folder = Folder(index.parent)
-    manifest = folder.manifest()
-    return _checkpoint(index.parent, hub.read_index(folder, index.name, lambda f: _tensors(f, manifest)), manifest)
-
-
-def read_unindexed(path: Path, files: Sequence[Path]) -> Checkpoint:
-    if any(re.search(r"-\d+-of-(?!0*1\.)\d+\.", file.name) for file in files):
-        raise Unfinished(path, f"it holds numbered shards, and no {INDEX}")
-    if len(files) > 1:
-        raise BridgeError(f"{path} holds {files[0].name}, {files[1].name} and no index. Name one of them.")
-    return read_file(files[0])
+    return Manifest()
 
 
 class SafetensorsWriter(Writer):
@@ -110,7 +147,8 @@ class SafetensorsWriter(Writer):
         entries = flatten(tree)
         names = stored_names(entries, reserved=[_METADATA])
         super().__init__(tree, manifest.describing(tree, names), budget)
-        self._sharded, self._companions = sharded, companions
+        self._sharded = sharded
+        self.outline = Outline(sharded, companions=tuple(companions) if sharded else ())
         shards: list[dict[str, LazyTensor]] = [{}]
         filled = 0
         for path, tensor in entries.items():
@@ -173,6 +211,9 @@ class SafetensorsWriter(Writer):
                 "weight_map": {name: self._places[name][0] for name in self.tensors},
             }
             (path / INDEX).write_text(json.dumps(index, indent=2))
+            copied = {}
+            for companion in self.outline.companions:
+                copied[companion.name] = File(shutil.copyfile(companion, path / companion.name)).crc()
+            if copied:
+                manifest = replace(manifest, notes={**manifest.notes, COPIED: copied})
             (path / Manifest.FILE).write_text(manifest.dumps())
-            for companion in self._companions:
-                shutil.copyfile(companion, path / companion.name)

@@ -7,12 +7,13 @@ from typing import Any
 
 from bridge.core.errors import BridgeError
 from bridge.core.executor import Budget, Progress
+from bridge.core.overflow import overflow_notes
 from bridge.core.replicas import differing, warn_differing
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import children, flatten, labels, walk
 from bridge.formats.checkpoint import Writer
-from bridge.formats.staging import check_destination
+from bridge.formats.replacing import plan_replacement
 from bridge.jobs import writing
 from bridge.jobs.destinations import Destination, side_of
 from bridge.jobs.planning import Options, plan_for, summarised
@@ -55,9 +56,8 @@ class Conversion:
                     f"After {planned.count} steps, this trainer numbers the folder {number}, not {self.step}."
                 )
             writer = destination.writer(planned, source, like, Budget.of(self.max_memory), self.notes)
-            return Prepared(
-                self, source.label, destination, writer, summarised(planned, destination.format), lopsided, started
-            )
+            summary = summarised(planned, destination.format)
+            return Prepared(self, source, destination, writer, summary, lopsided, started, list(planned.notes))
 
         return team.local(plan)
 
@@ -65,22 +65,31 @@ class Conversion:
 @dataclass(frozen=True)
 class Prepared:
     conversion: Conversion
-    source: str
+    source: Source
     destination: Destination
     writer: Writer
     plan: Plan
     lopsided: bool
     started: float
+    warnings: list[str]  # those of the notes that the user did not ask for; `run` adds its own
 
-    def check(self) -> None:
-        check_destination(self.destination.path, self.conversion.overwrite)
+    def checked_plan(self, team: Team) -> Plan:
+        """The plan, with what it would delete. Raises if the destination cannot be written over. Collective."""
+        path, overwrite = self.destination.path, self.conversion.overwrite
+        replacement = team.leader(lambda: plan_replacement(path, overwrite, self.writer.outline))
+        return replace(self.plan, notes=(*self.plan.notes, *replacement.notes), deletes=replacement.deleted_paths)
 
     def run(self, team: Team, progress: Progress | None = None) -> Report:
-        plan, path = self.plan, self.destination.path
+        """Write the output. Collective."""
+        path = self.destination.path
+        plan = self.checked_plan(team)
         writing.write(self.writer, path, self.conversion.overwrite, team, progress, self.lopsided)
         seconds = time.perf_counter() - self.started
+        late = (*plan.notes[len(self.plan.notes) :], *overflow_notes(self.writer.tensors, team))
+        self.warnings.extend(late)
+        notes = (*self.plan.notes, *late)
         return Report(
-            True, self.source, str(path), plan.format, plan.tensors, plan.nbytes, seconds, (), plan.notes, plan
+            True, self.source.label, str(path), plan.format, plan.tensors, plan.nbytes, seconds, (), notes, plan
         )
 
 
@@ -94,7 +103,7 @@ def _align_replicas(source: Source, team: Team) -> bool:
         return False
     entries = flatten(source.tree)
     names = labels(entries)
-    _check_processes(entries, team)
+    check_processes(entries, team)
     if team.size == 1:
         return False
     values = {names[path]: leaf for path, leaf in entries.items() if not isinstance(leaf, LazyTensor)}
@@ -113,7 +122,7 @@ def _align_replicas(source: Source, team: Team) -> bool:
     return bool(found)
 
 
-def _check_processes(entries: dict, team: Team) -> None:
+def check_processes(entries: dict, team: Team) -> None:
     """A JAX array's shards are held by processes, which have to be the team's ranks."""
     across = [
         leaf.live for leaf in entries.values() if not getattr(getattr(leaf, "live", None), "is_fully_addressable", True)

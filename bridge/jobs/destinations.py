@@ -1,7 +1,7 @@
 """Where a conversion goes, and which writer takes it there."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from bridge.core import dtypes, limits
 from bridge.core.errors import BridgeError, InvalidValue, Problems
 from bridge.core.executor import Budget
 from bridge.core.remedies import excluding
-from bridge.core.tensor import LazyTensor
+from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import children, dotted, flatten, is_namedtuple, rebuild, walk
 from bridge.core.values import Refused
 from bridge.formats import hub
@@ -22,11 +22,13 @@ from bridge.formats.detect import local_path
 from bridge.formats.manifest import Manifest
 from bridge.formats.orbax.writer import StepWriter, TreeWriter
 from bridge.formats.pickles.objects import recipe
+from bridge.formats.replacing import check_source_is_safe
 from bridge.formats.safetensors import SafetensorsWriter
 from bridge.formats.torch_file.reader import SUFFIXES
 from bridge.formats.torch_file.writer import TorchWriter
 from bridge.jobs.planning import FORMATS, one_of
 from bridge.jobs.sources import Source
+from bridge.mapping.origin import Origin
 from bridge.mapping.planner import Planned
 
 _BY_SUFFIX = dict.fromkeys(SUFFIXES, "torch") | {".safetensors": "safetensors", ".dcp": "dcp", ".orbax": "orbax"}
@@ -79,13 +81,13 @@ class Destination:
             if resolved.is_relative_to(origin) or origin.is_relative_to(resolved):
                 relation = "is" if origin == resolved else "is inside" if resolved.is_relative_to(origin) else "holds"
                 raise BridgeError(f"The destination {path} {relation} the source. Choose a place beside it.")
+            check_source_is_safe(source.checkpoint, resolved)
         return cls(resolved, format, None if step is None else item)
 
     def writer(
         self, planned: Planned, source: Source, like: Source | None, budget: Budget, notes: dict[str, Any]
     ) -> Writer:
-        tree = storable(planned.tree, self.format)
-        origin = planned.origin and replace(planned.origin, tree=storable(planned.origin.tree, None))
+        tree, origin = storable_plan(planned, self.format)
         carried = (
             {key: value for key, value in source.checkpoint.manifest.notes.items() if key == "__metadata__"}
             if source.checkpoint
@@ -117,38 +119,50 @@ def _as_stored(node: Any) -> Any:
     return rebuild(node, pairs) if pairs else node
 
 
-def storable(tree: Any, format: str | None) -> Any:
+def storable_plan(planned: Planned, format: str, abstract: bool = False) -> tuple[Any, Origin | None]:
+    """A plan's tree and origin as a file holds them. With `abstract`, tensors need no values."""
+    tree = storable(planned.tree, format, planned.remedy, abstract)
+    return tree, planned.origin and replace(planned.origin, tree=storable(planned.origin.tree, None))
+
+
+def _exclude(path: tuple) -> str:
+    return f"Leave it out with {excluding(dotted(path))}."
+
+
+def storable(tree: Any, format: str | None, remedy: Callable[[tuple], str] = _exclude, abstract: bool = False) -> Any:
     """`tree` with only what a file can hold, or an error that names all else. With no format, it is for bridge.json."""
-    problems, inline = Problems(), {}
+    problems = Problems()
+    inline: dict[tuple, int] = {}
 
     def convert(path: tuple, leaf: Any) -> Any:
-        name, remedy = dotted(path), f"Leave it out with {excluding(dotted(path))}."
-        if any(
-            type(key) not in (str, int, float, bool, bytes, tuple, type(None)) and not isinstance(key, int)
-            for key in path
-        ):
-            problems.add(name, f"its key is no plain value. {remedy}")
+        if not all(map(_is_plain_key, path)):
+            problems.add(dotted(path), f"its key is no plain value. {remedy(path)}")
         if not isinstance(leaf, LazyTensor):
-            is_plain = children(leaf) is not None or (
-                isinstance(leaf, np.generic) and dtypes.name_of(leaf.dtype) in dtypes.IN_JAX
-            )
-            if isinstance(leaf := leaf if is_plain else recipe(leaf), Refused):
-                problems.add(name, f"it {leaf.reason}. {remedy}")
+            if isinstance(leaf := _as_value(leaf), Refused):
+                problems.add(dotted(path), f"it {leaf.reason}. {remedy(path)}")
         elif format is None:
-            inline[name] = 0 if leaf.abstract else leaf.nbytes
-        elif leaf.abstract:
-            problems.add(name, f"it is abstract or on the meta device, so it has no values. {remedy}")
-        elif dtypes.name_of(leaf.dtype) not in _DTYPES.get(format, dtypes.IN_JAX):
-            problems.add(name, f"{format} has no {dtypes.name_of(leaf.dtype)}. Choose another format. Or: {remedy}")
+            inline[path] = 0 if leaf.abstract else leaf.nbytes
+        elif not abstract and any(root.abstract for root in roots(leaf)):
+            problems.add(dotted(path), f"it is abstract or on the meta device, so it has no values. {remedy(path)}")
+        elif (dtype := dtypes.name_of(leaf.dtype)) not in _DTYPES.get(format, dtypes.IN_JAX):
+            problems.add(dotted(path), f"{format} has no {dtype}. Choose another format. Or: {remedy(path)}")
         return leaf
 
     flatten(tree)  # checks the depth before `_as_stored` recurses
     result = walk(convert, _as_stored(tree))
-    if sum(inline.values()) > limits.INLINE_BYTES:
-        name = max(inline, key=inline.__getitem__)
-        problems.add(
-            name,
-            f"like has no place for it, and it is too large for bridge.json. Leave it out with {excluding(name)}.",
-        )
+    total = sum(inline.values())
+    for path in sorted(inline, key=inline.__getitem__, reverse=True):
+        if total > limits.INLINE_BYTES:
+            problems.add(dotted(path), f"like has no place for it, and it is too large for bridge.json. {remedy(path)}")
+        total -= inline[path]
     problems.raise_any()
     return result
+
+
+def _is_plain_key(key: Any) -> bool:
+    return type(key) in (str, float, bytes, tuple, type(None)) or isinstance(key, int)
+
+
+def _as_value(leaf: Any) -> Any:
+    is_number = isinstance(leaf, np.generic) and dtypes.name_of(leaf.dtype) in dtypes.IN_JAX
+    return leaf if is_number or children(leaf) is not None else recipe(leaf)

@@ -5,7 +5,7 @@ from typing import Any
 from bridge.core import dtypes
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Index, Path, branch, dotted, flatten
-from bridge.core.values import Refused
+from bridge.core.values import Refused, raise_faults
 from bridge.jobs.sources import Source
 from bridge.reports.results import Item, Summary
 
@@ -19,6 +19,7 @@ def _describe(value: Any) -> str:
 
 
 def summarise(source: Source) -> Summary:
+    raise_faults(source.tree)
     entries = flatten(source.tree)
     special = {path[:-1] for path, leaf in entries.items() if isinstance(leaf, LazyTensor | Refused)}
     items: dict[Path, Item] = {}
@@ -35,9 +36,9 @@ def summarise(source: Source) -> Summary:
         items[path] = Item(dotted(path), value=_describe(leaf))
     tensors = [item for item in items.values() if item.shape is not None]
     origin = source.checkpoint and source.checkpoint.manifest.origin
-    notes = ("Its bridge.json has the way back to the checkpoint that it was made from.",) * bool(
-        origin and origin.direction
-    )
+    notes = source.notes
+    if origin and origin.direction:
+        notes += ("Its bridge.json has the way back to the checkpoint that it was made from.",)
     format = source.checkpoint.format if source.checkpoint else "memory"
     return Summary(
         source.label, format, len(tensors), sum(item.nbytes for item in tensors), tuple(items.values()), notes

@@ -15,7 +15,7 @@ from bridge.core.errors import InvalidType, parsing
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor, Resident
 from bridge.core.tree import children, flatten, is_instance, labels, walk
-from bridge.core.values import Refused
+from bridge.core.values import Refused, raise_faults
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.detect import open_checkpoint
 
@@ -38,9 +38,7 @@ class Source:
 
     @property
     def folder(self) -> Path | None:
-        if self.checkpoint is None:
-            return None
-        return self.checkpoint.path if self.checkpoint.path.is_dir() else self.checkpoint.path.parent
+        return self.checkpoint.folder if self.checkpoint else None
 
     def config(self) -> dict[str, int]:
         """The sizes in a Hugging Face config.json beside the weights."""
@@ -86,6 +84,8 @@ def open_source(given: Any, team: Team, what: str = "source") -> Source:
     """Collective over `team`."""
     if is_path(given):
         checkpoint = team.local(lambda: open_checkpoint(given))
+        if what == "like":
+            raise_faults(checkpoint.tree)
         return Source(checkpoint.tree, "jax" if checkpoint.format == "orbax" else "torch", checkpoint, given)
     tree = team.local(lambda: _checked(given, what))
     entries = flatten(tree)

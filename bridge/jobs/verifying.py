@@ -1,155 +1,124 @@
 """Checks a checkpoint against its checksums, or two against each other."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from bridge.core import executor
-from bridge.core.dtypes import bits
-from bridge.core.errors import BridgeError, InvalidValue
-from bridge.core.executor import Block, Budget, Meter, Progress
-from bridge.core.extents import Extent
-from bridge.core.stored import Stored
+from bridge.core.errors import InvalidValue
+from bridge.core.executor import Progress
 from bridge.core.team import Team
-from bridge.core.tensor import LazyTensor, Mosaic
-from bridge.core.text import counted
-from bridge.core.tree import dotted, flatten, is_empty
+from bridge.core.tensor import LazyTensor, roots
+from bridge.core.text import counted, folded_lines, listed
+from bridge.core.tree import dotted, flatten
 from bridge.core.unpacking import release_workspaces
-from bridge.core.values import Refused
+from bridge.core.values import Refused, raise_faults
 from bridge.formats.checkpoint import Checkpoint
-from bridge.formats.codec import same_value
-from bridge.jobs.destinations import storable
+from bridge.jobs.auditing import absent_chunk_notes, audit
+from bridge.jobs.comparing import by_name, differences, pair_up
+from bridge.jobs.converting import check_processes
+from bridge.jobs.destinations import storable, storable_plan
 from bridge.jobs.planning import Options, plan_for
-from bridge.jobs.sources import Source, open_source
-from bridge.mapping.draft import number
+from bridge.jobs.sources import Source, is_path, open_source, team_for
+from bridge.mapping.draft import has_value
+from bridge.mapping.origin import Origin
+from bridge.mapping.planner import Planned
 from bridge.mapping.rules import from_data
+from bridge.mapping.selection import Selection
 from bridge.reports.results import Report
 
 
-def _extents(tensor: LazyTensor) -> Iterator[Extent]:
-    if isinstance(tensor, Stored):
-        yield tensor.extent
-    for part in map(tensor.piece, range(len(tensor.starts))) if isinstance(tensor, Mosaic) else tensor.inputs:
-        yield from _extents(part)
-
-
-def audit(checkpoint: Checkpoint, options: Options, progress: Progress | None) -> tuple[list[str], list[str]]:
-    """The faults in a checkpoint's stored bytes, and remarks."""
-    tensors = {name: tensor for name, tensor in checkpoint.stored.items() if options.selection.wants(name)}
-    meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
-    unchecked: set[str] = set()
-    seen: set[Extent] = set()
-
-    def check(name: str) -> str | None:
-        try:
-            for extent in _extents(tensors[name]):
-                if extent not in seen:
-                    seen.add(extent)
-                    extent.audit()
-                if not extent.checked:
-                    unchecked.add(name)
-        except BridgeError as error:
-            return f"{name}: {error}"
-        finally:
-            meter.add(tensors[name].nbytes)
-        return None
-
-    faults = [fault for fault in executor.run(check, tensors, Budget.of()) if fault]
-    notes = [f"No checksums are stored for {counted(len(unchecked), 'tensor')}, so a flipped bit there would not show."]
-    refused = [dotted(path) for path, leaf in flatten(checkpoint.tree).items() if isinstance(leaf, Refused)]
-    return faults, notes * bool(unchecked) + [
-        f"{name} cannot be read, and was not checked." for name in refused if options.selection.wants(name)
-    ]
-
-
-def _by_name(tree: Any) -> dict[Any, Any]:
-    """Entries by dotted name, so that a flat key matches a nested path. Alike names are told apart by their order."""
-    entries: dict[str, Any] = {}
-    for path, leaf in flatten(tree).items():
-        name = dotted(path)
-        while name in entries:
-            name += "~"
-        if not is_empty(leaf):
-            entries[name] = leaf
-    return entries
-
-
-def compare(expected: Any, actual: Any, options: Options, progress: Progress | None) -> list[str]:
-    """Every difference between two trees, by the bits of their tensors."""
-    first, second = _by_name(expected), _by_name(actual)
-    faults = [f"{name}: it is missing from the converted checkpoint." for name in first if name not in second]
-    unwanted = replace(options.selection, subtree=None)
-    faults += [
-        f"{name}: the source has nothing for it." for name in second if name not in first and unwanted.wants(name)
-    ]
-    pairs: dict[str, LazyTensor] = {}
-    for name in (name for name in first if name in second):
-        one, other = first[name], second[name]
-        if isinstance(one, LazyTensor) and isinstance(other, LazyTensor):
-            if repr(one) == repr(other):
-                pairs[name] = one
-                continue
-        elif isinstance(one, LazyTensor) or isinstance(other, LazyTensor):
-            if number(one) is not None and number(one) == number(other):
-                continue
-        elif not isinstance(other, Refused) and same_value(one, other):
-            continue
-        faults.append(f"{name}: it should be {one!r:.60}, and is {other!r:.60}.")
-
-    budget = Budget.of()
-    blocks = executor.blocks(pairs, {name: executor.block_shape(tensor, budget) for name, tensor in pairs.items()})
-    meter = Meter(progress, sum(block.nbytes for block in blocks))
-
-    def check(block: Block) -> str | None:
-        try:
-            differs = bits(block.load()) != bits(block._replace(tensor=second[block.name]).load(slot=1))
-        except BridgeError as error:
-            return str(error)
-        meter.add(block.nbytes)
-        if not differs.any():
-            return None
-        at = np.add(np.unravel_index(differs.argmax(), differs.shape), block.box.start).astype(int).tolist()
-        return f"{block.name}: the bits differ, first at {at}."
-
-    found = {
-        block.name: fault
-        for block, fault in reversed(list(zip(blocks, executor.run_blocks(check, blocks, budget), strict=True)))
-        if fault
-    }
-    return faults + list(reversed(found.values()))
+@dataclass
+class _Findings:
+    checked: list[LazyTensor]
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def verify(given: Any, converted: Any, like: Any, options: Options, progress: Progress | None) -> Report:
-    started, team = time.perf_counter(), Team()
+    """Collective, if either side is sharded live state."""
+    started = time.perf_counter()
+    team = team_for([side for side in (given, converted) if not is_path(side)], reach="root")
     source = open_source(given, team)
     other = None if converted is None else open_source(converted, team)
-    subject = other or source
     try:
-        if other is None and source.checkpoint is None:
+        if other:
+            template = None if like is None else open_source(like, team, "like")
+            findings = _check_conversion(source, other, template, options, team, progress)
+        elif source.checkpoint:
+            findings = _check_stored(source.checkpoint, options.selection, progress)
+        else:
             raise InvalidValue("A state in memory has no checksums. Give a path, or a second state to compare it with.")
-        faults, notes = (
-            audit(subject.checkpoint, Options() if other else options, progress) if subject.checkpoint else ([], [])
-        )
-        if other and not faults:
-            expected, actual = _expected(
-                source, other, None if like is None else open_source(like, team, "like"), options
-            )
-            faults, notes = compare(expected, actual, options, progress), []
     finally:
         release_workspaces()
-    tensors = [leaf for leaf in flatten(subject.tree).values() if isinstance(leaf, LazyTensor)]
-    format = subject.checkpoint.format if subject.checkpoint else "memory"
-    amount = len(tensors), sum(tensor.nbytes for tensor in tensors), time.perf_counter() - started
+    subject = other or source
     return Report(
-        not faults, source.label, other.label if other else None, format, *amount, tuple(faults), tuple(notes)
+        ok=not findings.faults,
+        source=source.label,
+        destination=other.label if other else None,
+        format=subject.checkpoint.format if subject.checkpoint else "memory",
+        tensors=len(findings.checked),
+        nbytes=sum(tensor.nbytes for tensor in findings.checked),
+        seconds=time.perf_counter() - started,
+        problems=tuple(findings.faults),
+        notes=tuple(dict.fromkeys(findings.notes)),
     )
 
 
-def _expected(source: Source, other: Source, like: Source | None, options: Options) -> tuple[Any, Any]:
-    """What converting `source` would give, and what `other` has. Its bridge.json supplies what is not given."""
+def _tensors(tree: Any) -> list[LazyTensor]:
+    return [leaf for leaf in flatten(tree).values() if isinstance(leaf, LazyTensor)]
+
+
+def _check_stored(checkpoint: Checkpoint, selection: Selection, progress: Progress | None) -> _Findings:
+    tree, left_out, idle_globs = selection.apply(checkpoint.tree)
+    raise_faults(tree)
+    selected = set(_tensors(tree))
+    stored = {name: t for name, t in checkpoint.stored.items() if name not in left_out or t in selected}
+    result = audit(stored, progress)
+    notes = [*checkpoint.notes, *idle_globs, *absent_chunk_notes(stored, str(checkpoint.path))]
+    if result.unchecked:
+        count = counted(len(result.unchecked), "tensor")
+        notes.append(f"No checksums are stored for {count}, so a flipped bit there would not show.")
+    refused = {dotted(path): leaf for path, leaf in flatten(tree).items() if isinstance(leaf, Refused)}
+    unread = [f"{name or 'The checkpoint'} was not checked: it {leaf.reason}." for name, leaf in refused.items()]
+    if refused and not selected:  # so nothing of any weight was
+        return _Findings([], [*result.faults, *unread], notes)
+    return _Findings(_tensors(tree), result.faults, notes + folded_lines(unread))
+
+
+def _check_conversion(
+    source: Source, other: Source, like: Source | None, options: Options, team: Team, progress: Progress | None
+) -> _Findings:
+    for side in (source, other):
+        check_processes(flatten(side.tree), team)
+    notes = [*source.notes, *other.notes]
+    if other.checkpoint:
+        raise_faults(other.tree)
+        stored = dict(list(other.checkpoint.stored.items())[team.rank :: team.size])
+        if faults := [fault for found in team.each(lambda: audit(stored, progress).faults) for fault in found]:
+            return _Findings(_tensors(other.tree), faults, notes)
+        notes += absent_chunk_notes(other.checkpoint.stored, other.label)
+
+    def match() -> tuple[Any, list[str]]:
+        planned = _expected(source, other, like, options)
+        expected, origin = storable_plan(planned, "orbax")
+        actual = other.tree if other.checkpoint else storable(other.tree, "orbax")
+        pairs, faults = pair_up(by_name(expected), by_name(actual), replace(options.selection, subtree=None).wants)
+        notes.extend(planned.notes)
+        if source.checkpoint and source.checkpoint.format == "orbax":
+            used = {root for tensor, _ in pairs.values() for root in roots(tensor)}
+            arrays = {name: tensor for name, tensor in source.checkpoint.stored.items() if tensor in used}
+            notes.extend(absent_chunk_notes(arrays, source.label))
+        kept = _check_kept(planned, origin, other)
+        notes.extend(kept.notes)
+        return pairs, faults + kept.faults
+
+    pairs, faults = team.local(match)
+    faults = team.exchange(faults)[0]  # `convert` writes the first rank's plain values
+    return _Findings([tensor for tensor, _ in pairs.values()], faults + differences(pairs, team, progress), notes)
+
+
+def _expected(source: Source, other: Source, like: Source | None, options: Options) -> Planned:
+    """What converting `source` would give. The bridge.json of `other` supplies what is not given."""
     origin = other.checkpoint and other.checkpoint.manifest.origin
     own = source.checkpoint and source.checkpoint.manifest.origin
     if origin and not (own and own.rules == origin.rules and source.side == other.side):
@@ -157,5 +126,29 @@ def _expected(source: Source, other: Source, like: Source | None, options: Optio
             options, rules=options.rules or from_data(origin.rules), direction=options.direction or origin.direction
         )
         like = like or (other if origin.had_like else None)
-    planned = plan_for(source, other.side or source.side, like, options)
-    return storable(planned.tree, "orbax"), other.tree if other.checkpoint else storable(other.tree, "orbax")
+    return plan_for(source, other.side or source.side, like, options)
+
+
+def _check_kept(planned: Planned, origin: Origin | None, other: Source) -> _Findings:
+    """Compare the entries that have no place in the converted tree, and that only its bridge.json holds."""
+    names = {entry.source.replace("/", ".") for entry in planned.entries if entry.status == "stored" and entry.source}
+    if not names or origin is None:
+        return _Findings([])
+    recorded = other.checkpoint and other.checkpoint.manifest.origin
+    if not recorded:
+        unchecked = listed(folded_lines(sorted(names)), 10)
+        return _Findings([], notes=[f"{other.label} has no place for {unchecked}, which were not checked."])
+
+    expected, actual = _values_in(origin), _values_in(recorded)
+    wanted = [name for name in expected if name in actual or _is_under(name.replace("/", "."), names)]
+    pairs, faults = pair_up({name: expected[name] for name in wanted}, actual, lambda name: False)
+    return _Findings([], [f"In bridge.json, {fault}" for fault in faults + differences(pairs, Team(), None)])
+
+
+def _values_in(origin: Origin) -> dict[str, Any]:
+    return {name: leaf for name, leaf in by_name(origin.tree).items() if has_value(leaf)}
+
+
+def _is_under(name: str, branches: set[str]) -> bool:
+    steps = name.split(".")
+    return any(".".join(steps[:depth]) in branches for depth in range(1, len(steps) + 1))

@@ -50,7 +50,7 @@ def write(
 
     @_writing_to(destination)
     def begin() -> tuple[Path, list]:
-        staged.append(Staging(destination, overwrite, total))
+        staged.append(Staging(destination, overwrite, total, writer.outline))
         writer.prepare(staged[0].path)
         return staged[0].path, shares(blocks, team.members, plain_on_first)
 

@@ -6,8 +6,10 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bridge.core.text import counted, folded
+from bridge.core.text import counted, folded, folded_lines
 from bridge.reports.sheet import Sheet, size
+
+_MOST_UNFOLDED = 40
 
 
 class Rendered:
@@ -92,6 +94,15 @@ class Plan(Rendered):
     nbytes: int
     entries: tuple[Entry, ...]
     notes: tuple[str, ...] = ()
+    deletes: tuple[str, ...] = ()  # the files that overwriting removes
+
+    def _deletions(self) -> list[str]:
+        if not self.deletes:
+            return []
+        names = list(self.deletes)
+        if len(names) > _MOST_UNFOLDED:
+            names = [name for (name,), _, _ in folded(((name,), ()) for name in names)]
+        return [f"Overwriting deletes {counted(len(self.deletes), 'file')}:", *(f"  {name}" for name in names)]
 
     def _tally(self) -> str:
         statuses = Counter(entry.status for entry in self.entries)
@@ -109,7 +120,7 @@ class Plan(Rendered):
                 [[source or destination, arrow, *(f"  {x}" for x in (layout, note) if x)], [kind, sharding], [status]]
             )
         headline = f"Plan for {self.format}: {counted(self.tensors, 'tensor')}, {size(self.nbytes)}"
-        return Sheet(headline, ("from → to", "type", "status"), rows, (self._tally(), *self.notes))
+        return Sheet(headline, ("from → to", "type", "status"), rows, (self._tally(), *self.notes, *self._deletions()))
 
 
 @dataclass(frozen=True, repr=False)
@@ -138,7 +149,8 @@ class Report(Rendered):
             )
         subject = f"{self.destination} against {self.source}" if self.destination else self.source
         verdict = "OK" if self.ok else f"FAILED with {counted(len(self.problems), 'problem')}"
-        return Sheet(f"{verdict}: {subject}: {amount}", remarks=(*(f"  {line}" for line in self.problems), *self.notes))
+        problems = folded_lines(f"  {line}" for line in self.problems)
+        return Sheet(f"{verdict}: {subject}: {amount}", remarks=(*problems, *self.notes))
 
 
 @dataclass(frozen=True)

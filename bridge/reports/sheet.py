@@ -68,14 +68,16 @@ class Sheet:
             table.add_column(column, overflow="fold", max_width=None if number == 0 else 24)
         for row in self.rows:
             table.add_row(*(_Lines([printable(line) for line in cell if line]) for cell in row))
-        parts = [table] * bool(self.rows)
-        return Group(Text(printable(self.headline), "bold"), *parts, *(Text(printable(line)) for line in self.remarks))
+        tables = [table] if self.rows else []
+        # A remark is left for the terminal to wrap, so that a name or an option in it can be copied whole.
+        remarks = [Text(printable(line), overflow="ignore", no_wrap=True) for line in self.remarks]
+        return Group(Text(printable(self.headline), "bold"), *tables, *remarks)
 
     def text(self) -> str:
         from rich.console import Console
 
         out = io.StringIO()
-        Console(file=out, width=120, force_jupyter=False, color_system=None).print(self.rich())
+        Console(file=out, width=120, force_jupyter=False, color_system=None).print(self.rich(), crop=False)
         return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
 
     def html(self) -> str:

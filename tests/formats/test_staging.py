@@ -32,7 +32,7 @@ def source(tmp_path):
         ("gs://bucket/x", "out", "is a URL"),
         ("source", "s3://bucket/x", "is a URL"),
         ("hf://nameless", "out", "hf://ORG/NAME"),
-        ("source", "notes.txt", "exists.*overwrite=True"),
+        ("source", "notes.txt", "exists.*not a checkpoint"),
         ("source", "source/inner", "inside the source"),
         ("source", "link/inner", "inside the source"),
         ("source", "notes.txt/out", "cannot be written"),
@@ -46,19 +46,6 @@ def test_bad_input_is_named_and_leaves_nothing(given, destination, message, sour
     before = stock.snapshot(tmp_path)
     with pytest.raises(bridge.BridgeError, match=message):
         bridge.convert(given, destination)
-    assert stock.snapshot(tmp_path) == before
-
-
-def test_overwrite_replaces_only_a_checkpoint(source, tmp_path):
-    (tmp_path / "project").mkdir()
-    stock.save(OLD, tmp_path / "project" / "model.safetensors", "safetensors")
-    (tmp_path / "project" / "train.py").write_text("mine")
-    (tmp_path / "notes.txt").write_text("mine")
-    bridge.convert(OLD, tmp_path / "run", step=1)
-    before = stock.snapshot(tmp_path)
-    for name in ("project", "notes.txt", "run", ".", "source"):
-        with pytest.raises(bridge.BridgeError, match="not overwritten|the source"):
-            bridge.convert(source, tmp_path / name, overwrite=True)
     assert stock.snapshot(tmp_path) == before
 
 

@@ -17,14 +17,12 @@ from bridge.core.tensor import Abstract, LazyTensor
 from bridge.core.tree import Index, branch, children, dotted, flatten
 from bridge.core.values import Pickled
 from bridge.formats.checkpoint import Receipt, Writer, combined
-from bridge.formats.dcp import CLASSES, METADATA, STORAGE_INFO
+from bridge.formats.dcp import CLASSES, METADATA, STORAGE_INFO, VALUES
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_names, stored_paths
 from bridge.formats.pickles.emit import Pairs, dumps, instance, torch_dtype
 from bridge.formats.slabs import write_at, write_slab
 from bridge.formats.torch_file.archive import Layout
-
-_VALUES = "__0_0.distcp"
 
 
 def _is_tensor(node: Any) -> bool:
@@ -99,11 +97,11 @@ class DcpWriter(Writer):
 
     def prepare(self, path: Path) -> None:
         path.mkdir()
-        (path / _VALUES).touch()
+        (path / VALUES).touch()
 
     def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
         if block.name in self._slabs:
-            return write_slab(path / _VALUES, self._slabs[block.name], block, data)
+            return write_slab(path / VALUES, self._slabs[block.name], block, data)
         layout = _chunk_layout(data.shape, data.dtype)
         with self._lock:  # each thread appends to a file of its own, since writes to one file take turns
             number, start = end = self._ends.setdefault(threading.get_ident(), [len(self._ends) + 1, 0])
@@ -129,8 +127,8 @@ class DcpWriter(Writer):
                 start, layout = self._values[key]
                 crcs = {t: combined(receipts.get(self._slab_names.get((key, t), ""), ())) for t in layout.starts}
                 for offset, data in layout.frame(crcs):
-                    write_at(path / _VALUES, [start + offset], data)
-                whole = _VALUES, start, layout.size
+                    write_at(path / VALUES, [start + offset], data)
+                whole = VALUES, start, layout.size
             if key not in self._chunked:
                 entries[key] = instance(f"{CLASSES}.BytesStorageMetadata")
                 place(key, whole, index=None)

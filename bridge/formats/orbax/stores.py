@@ -1,5 +1,6 @@
 """Where Zarr keeps its values: plain files, or TensorStore's OCDBT database."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,10 @@ from bridge.core.extents import Extent, File, Memory, Window
 from bridge.formats.checkpoint import Folder
 
 Store = Callable[[str], Extent | None]
+MANIFEST = "manifest.ocdbt"
+# A database also keeps the nodes of its earlier versions, and each process writes a database of its own.
+_DATA_FILE = re.compile(r"[0-9a-f]{32}")
+_PROCESS_FILE = re.compile(r"([\w.]+/)*(manifest\.ocdbt|d/[0-9a-f]{32})")
 
 
 def _base(path: Path) -> dict[str, str]:
@@ -30,17 +35,24 @@ def read_database(folder: Folder) -> Store:
             else:
                 yield prefix + entry["key"], entry
 
-    def extent(key: bytes, entry: dict[str, Any]) -> Extent:
+    def extent(key: str, entry: dict[str, Any]) -> Extent:
         if "inline_value" in entry:
-            return Memory(f"{key.decode()} in {folder.path}", entry["inline_value"])
+            return Memory(f"{key} in {folder.path}", entry["inline_value"])
         _, directory, file, offset, length = entry["indirect_value"].split(":")
         return Window(folder[directory + file], int(offset), int(length))
 
-    with parsing(folder["manifest.ocdbt"].name):
+    def get(key: str) -> Extent | None:
+        return extent(key, entries[key]) if key in entries else None
+
+    folder.claim_under("d", _DATA_FILE)
+    for process in folder.path.glob("ocdbt.*"):
+        folder.claim_under(process.name, _PROCESS_FILE)
+    with parsing(folder[MANIFEST].name):
         base = ts.KvStore.open(_base(folder.path)).result()
         root = ts.ocdbt.dump(base).result()["versions"][-1]["root"]
         found = leaves(root["location"], b"") if root["statistics"]["num_keys"] else ()
-        return {key.decode(): extent(key, entry) for key, entry in found}.get
+        entries = {key.decode(): entry for key, entry in found}
+    return get
 
 
 def write_database(path: Path) -> Callable[[str, bytes], None]:

@@ -20,7 +20,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.executor import Block, Budget, block_shape
 from bridge.core.tensor import LazyTensor, Resident
 from bridge.core.tree import Index, branch, children, dotted, flatten, is_empty, nest
-from bridge.formats.checkpoint import Receipt, Writer
+from bridge.formats.checkpoint import Outline, Receipt, Writer
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_paths
 from bridge.formats.orbax import ARRAYS, COMMITTED, DICT_KEY, SEQUENCE_KEY, SHARDINGS, STEP, TREE, stores, zarr
@@ -160,6 +160,7 @@ class StepWriter(Writer):
                 raise BridgeError(f"The items {names} must be the tree's top-level keys, which are {keys}.")
             self._items = {key: TreeWriter(tree[key], Manifest(), budget) for key in keys}
             self._own = replace(manifest, notes={**manifest.notes, "items": keys})
+        self.outline = Outline(items=tuple(self._items))
         for name, writer in self._items.items():
             self.tensors |= {f"{name}/{key}": tensor for key, tensor in writer.tensors.items()}
             self.shapes |= {f"{name}/{key}": shape for key, shape in writer.shapes.items()}

@@ -6,6 +6,7 @@ chunks here is what keeps memory bounded whatever their size.
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from bridge.core.box import Box, Shape, c_strides
 from bridge.core.errors import Damaged, parsing
 from bridge.core.extents import Checked, Extent, Window
 from bridge.core.stored import Stored
-from bridge.core.tensor import LazyTensor, Mosaic, filled
+from bridge.core.tensor import LazyTensor, Mosaic, Resident, filled
 from bridge.core.unpacking import unzstd
 from bridge.core.values import Refused
 from bridge.formats.checkpoint import read_json
@@ -27,6 +28,15 @@ from bridge.formats.orbax.stores import Store
 _CODES = {name: np.dtype(name).str if dtypes.is_builtin(name) else name for name in dtypes.IN_JAX}
 _NAMES = {spelling: name for name, code in _CODES.items() for spelling in (name, code)}
 _ABSENT = 2**64 - 1
+_CASTAGNOLI = 0x82F63B78
+FILES = re.compile(r"\.zarray|zarr\.json|c|(c[./])?\d+([./]\d+)*")  # in an array's folder
+
+
+class AbsentChunk(Resident):
+    """Zeros, for a chunk that is not stored. Early Orbax releases left out those that held only zeros."""
+
+    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+        super().__init__(filled(shape, dtype).array)
 
 
 class _Grid(NamedTuple):
@@ -56,6 +66,24 @@ def _version_3(spec: dict[str, Any]) -> _Grid:
     names = [c["name"] for c in codecs if c["name"] != "bytes" or c.get("configuration", {}).get("endian") == "big"]
     separator = spec["chunk_key_encoding"].get("configuration", {}).get("separator", "/")
     return _Grid(tuple(spec["shape"]), spec["data_type"], chunk, names, shard, "c", separator)
+
+
+@cache
+def _crc32c_table() -> list[int]:
+    table = []
+    for crc in range(256):
+        for _ in range(8):
+            crc = (crc >> 1) ^ _CASTAGNOLI if crc & 1 else crc >> 1
+        table.append(crc)
+    return table
+
+
+def _crc32c(data: bytes) -> int:
+    """Zarr's checksum, which zlib lacks. It covers only 16 bytes for each chunk."""
+    table, crc = _crc32c_table(), 0xFFFFFFFF
+    for byte in data:
+        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
+    return crc ^ 0xFFFFFFFF
 
 
 def folder(name: str) -> str:
@@ -111,7 +139,10 @@ def read(store: Store, name: str, where: object, manifest: Manifest, sparse: boo
     @cache
     def index(shard: Extent) -> np.ndarray:
         size = 16 * math.prod(counts)
-        return np.frombuffer(shard.take(shard.size - size - 4, size), "<u8").reshape(*counts, 2)
+        data = shard.take(shard.size - size - 4, size + 4)
+        if _crc32c(data[:size]) != int.from_bytes(data[size:], "little"):
+            raise Damaged(shard.name, "the index of its chunks does not match its checksum")
+        return np.frombuffer(data[:size], "<u8").reshape(*counts, 2)
 
     def stored(box: Box) -> Extent | None:
         value = values[tuple(low // step for low, step in zip(box.start, cell, strict=True))]
@@ -126,11 +157,11 @@ def read(store: Store, name: str, where: object, manifest: Manifest, sparse: boo
         if (extent := stored(box)) is None:
             if not sparse:
                 raise Damaged(where, f"a chunk of {name} is missing")
-            return filled(box.shape, whole.dtype)
+            return AbsentChunk(box.shape, whole.dtype)
         if grid.codecs:
             extent = unzstd(extent, chunk_bytes, whole)
         if (crc := manifest.checksum(name, row)) is not None:
-            extent = Checked(extent, crc, used=box.size * whole.dtype.itemsize)
+            extent = Checked(extent, crc, box.size * whole.dtype.itemsize, manifest.mismatch)
         return Stored(extent, box.shape, whole.dtype, c_strides(grid.chunk))
 
     mosaic = Mosaic(grid.shape, whole.dtype, [box.start for box in boxes], [box.shape for box in boxes], piece)

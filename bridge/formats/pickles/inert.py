@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-_RENAMED = {"__builtin__": "builtins", "pathlib._local": "pathlib", "numpy.core": "numpy._core"}
+_RENAMED = {"__builtin__": "builtins", "pathlib._local": "pathlib", "numpy.core": "numpy._core", "copy_reg": "copyreg"}
 
 
 class Record:
@@ -23,6 +23,8 @@ class Record:
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
         if cls.name == "builtins.getattr":  # how protocol 2 names a nested class
             return _global(f"{args[0].name}.{args[1]}")
+        if cls.name == "copyreg._reconstructor":  # how protocol 1 makes an instance without calling its class
+            return _reconstructed(*args)
         record = super().__new__(cls)
         record.args, record.items, record.pairs = args, [], []
         return record
@@ -46,6 +48,15 @@ class Record:
         return {key: value for part in parts for key, value in (part or {}).items()}
 
 
+def _reconstructed(kind: Any, base: type[Record], value: Any) -> Any:
+    if base.name == "builtins.object":
+        return kind.__new__(kind)
+    record = kind.__new__(kind, value)
+    if isinstance(value, dict):
+        record.args, record.pairs = (), list(value.items())
+    return record
+
+
 def _global(name: str) -> type[Record]:
     return type("Record", (Record,), {"name": name})
 
@@ -58,7 +69,7 @@ def _plain_opcodes() -> re.Pattern[bytes]:
         if size >= 0 and op.name not in ("STOP", "FRAME", "LONG_BINPUT", "EXT1", "EXT2", "EXT4"):
             by_size[size] = by_size.get(size, b"") + re.escape(op.code.encode("latin-1"))
     fixed = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
-    return re.compile(b"(?:%s|r..\0\0|c[^\n]*\n[^\n]*\n){0,4096}" % b"|".join(fixed), re.DOTALL)
+    return re.compile(b"(?:%s|r..\0\0|c[^\n]*\n[^\n]*\n|[IL]-?\\d+L?\n){0,4096}" % b"|".join(fixed), re.DOTALL)
 
 
 _PLAIN = _plain_opcodes()
@@ -88,7 +99,7 @@ def length(data: bytes) -> int:
         elif code == pickle.LONG_BINPUT[0] and int.from_bytes(data[at + 1 : at + 5], "little") <= at:
             at += 5
         elif len(data) - at > 1024:
-            raise pickle.UnpicklingError(f"byte {at} is not part of a pickle of protocol 2 to 5")
+            raise pickle.UnpicklingError(f"byte {at} is not part of a pickle of protocol 1 to 5")
         else:
             break
         if at > end or frame_end > len(data):

@@ -1,6 +1,7 @@
 """The allow-list: what the records of a pickle mean. Anything not listed here is refused by name."""
 
 import pickle
+import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,19 +10,21 @@ from typing import Any
 import numpy as np
 
 from bridge.core import dtypes, limits
-from bridge.core.elementwise import Computed
-from bridge.core.errors import BridgeError
+from bridge.core.elementwise import Computed, cast
+from bridge.core.errors import BridgeError, Damaged
 from bridge.core.extents import Extent
 from bridge.core.placements import Cut, Cuts
 from bridge.core.stored import Stored
 from bridge.core.tensor import LazyTensor, Resident
-from bridge.core.values import HARMLESS, Pickled, Refused, refusal_in
+from bridge.core.tree import flatten
+from bridge.core.values import HARMLESS, Faulty, Pickled, Refused, refusal_in
 from bridge.formats.pickles import inert
 from bridge.formats.pickles.inert import Record
 
 FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float)} | {"builtins.long": int}
 _STORAGE_DTYPES = {f"torch.{storage}": name for name, storage in dtypes.STORAGES.items()}
 _NUMPY_DTYPES = {np.dtype(name).str[1:]: np.dtype(name) for name in filter(dtypes.is_builtin, dtypes.IN_TORCH)}
+_FLOAT8_MASTER = re.compile(r"(torchao|float8_experimental)\.[\w.]+\.WeightWith\w+Float8CastTensor")
 _PLAIN_DICTS = ("lightning.fabric.utilities.data.AttributeDict", "pytorch_lightning.utilities.parsing.AttributeDict")
 
 
@@ -90,12 +93,24 @@ class Interpreter:
         if not isinstance(node, Record):
             return Refused("is a bare storage, and not a tensor")
         if node.name in _MEANINGS:
-            return _MEANINGS[node.name](self, node)
+            return self._meaning(node)
         if node.name == "pathlib.WindowsPath":
             return self._recipe("pathlib.PureWindowsPath", node.args)
         if node.name in HARMLESS:
             return self._recipe(node.name, node.args, node.state, tuple(node.items), node.called)
         return _unknown(node.name)
+
+    def _meaning(self, record: Record) -> Any:
+        depth = self._depth
+        try:
+            return _MEANINGS[record.name](self, record)
+        except Damaged as error:
+            return Faulty.of(error)
+        except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            cause = f"{type(error).__name__}: {str(error)[:100]}"
+            return Refused(f"is built by {record.name} in a way that statebridge does not know ({cause})")
+        finally:
+            self._depth = depth
 
     def _recipe(self, name: str, args: tuple, state: Any = None, items: tuple = (), called: bool = True) -> Any:
         parts = self((args, state, items))
@@ -144,8 +159,37 @@ class Interpreter:
         rebuild, kind, args, state = record.args
         if kind.name == "torch.Tensor":
             return self(rebuild(*args))
-        if not kind.name.endswith((".DTensor", ".ShardedTensor")):
-            return _unknown(kind.name)
+        if kind.name.endswith((".DTensor", ".ShardedTensor")):
+            return self._shards(kind, args, state)
+        parts = state if isinstance(state, tuple) else [state]
+        attributes = {name: value for part in parts for name, value in (part or {}).items()}
+        if rebuild.name == "torch._utils._rebuild_wrapper_subclass":
+            return self._wrapped(kind, args, attributes)
+        if any(isinstance(leaf, LazyTensor | Refused) for leaf in flatten(self(attributes)).values()):
+            return _not_plain(kind)
+        return self(rebuild(*args))
+
+    def _wrapped(self, kind: type[Record], args: tuple, attributes: dict[str, Any]) -> Any:
+        """The tensor inside a wrapper subclass, if nothing else in the wrapper can bear on its values."""
+        if _FLOAT8_MASTER.fullmatch(kind.name):  # the rest says how to cast it for the next matrix product
+            attributes = {"_tensor": attributes["_tensor"]}
+        held = [self(value) for value in attributes.values() if value is not None]
+        if len(held) != 1 or not isinstance(held[0], LazyTensor):
+            return _not_plain(kind)
+        if (held[0].dtype, held[0].shape) != (dtypes.from_torch(args[1].name), tuple(self._size(args[2]))):
+            return _not_plain(kind)
+        return held[0]
+
+    def _device_tensor(self, record: Record) -> Any:
+        """A tensor from XLA or another device with no storage, saved as a CPU copy in a dtype that may be wider."""
+        data, dtype = self(record.args[0]), dtypes.from_torch(record.args[1].name)
+        if not isinstance(data, LazyTensor):
+            return data
+        if dtype is None:
+            return Refused(f"has the dtype {record.args[1].name}, which JAX lacks")
+        return cast(data, dtype).in_role("tensor")
+
+    def _shards(self, kind: type[Record], args: tuple, state: Any) -> Any:
         dtype, shape = dtypes.from_torch(args[1].name), tuple(self._size(args[2]))
         if dtype is None:
             return Refused(f"has the dtype {args[1].name}, which JAX lacks")
@@ -194,12 +238,17 @@ class Interpreter:
         return bytearray(data) if record.name == "builtins.bytearray" else data
 
 
+def _not_plain(kind: type[Record]) -> Refused:
+    return Refused(f"is a {kind.name}, whose values only that class can work out. Save it as a plain tensor")
+
+
 def _unknown(name: str) -> Refused:
     return Refused(_REASONS.get(name, f"holds an object of the class {name}, which is not on the allow-list"))
 
 
 _REASONS = {
     "torch._utils._rebuild_sparse_tensor": "is a sparse tensor",
+    "torch._utils._rebuild_nested_tensor": "is a nested tensor",
     "torch._utils._rebuild_qtensor": "is a quantized tensor",
     "torch._utils._rebuild_meta_tensor_no_storage": "is a meta tensor, which has no values",
 }
@@ -211,7 +260,10 @@ _MEANINGS: dict[str, Callable[[Interpreter, Record], Any]] = {
     **dict.fromkeys(("_codecs.encode", "builtins.bytes", "builtins.bytearray"), Interpreter._bytes),
     **{f"torch._utils._rebuild_tensor{version}": Interpreter._tensor for version in ("", "_v2", "_v3")},
     **{f"torch._utils._rebuild_parameter{variant}": Interpreter._parameter for variant in ("", "_with_state")},
-    "torch._tensor._rebuild_from_type_v2": Interpreter._subclass,
+    **{f"torch._tensor._rebuild_from_type{version}": Interpreter._subclass for version in ("", "_v2")},
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": Interpreter._device_tensor,
+    "torch._utils._rebuild_device_tensor_from_numpy": Interpreter._device_tensor,
+    "torch._utils._rebuild_xla_tensor": Interpreter._device_tensor,
     "numpy._core.multiarray._reconstruct": Interpreter._numpy_array,
     "numpy._core.multiarray.scalar": Interpreter._numpy_scalar,
     "numpy._core.numeric._frombuffer": lambda self, record: self._numpy(

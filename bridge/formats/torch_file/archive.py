@@ -10,7 +10,7 @@ from typing import IO, Any
 from zlib_ng import zlib_ng
 
 from bridge.core import limits
-from bridge.core.errors import BridgeError, Damaged, parsing
+from bridge.core.errors import BridgeError, parsing
 from bridge.core.extents import Checked, Extent, Framed, Memory, Stream, Window
 from bridge.core.tensor import LazyTensor
 from bridge.core.unpacking import Unpacked
@@ -19,19 +19,29 @@ from bridge.formats.pickles import emit, inert
 from bridge.formats.pickles.objects import Interpreter, Storage
 
 ZIP_MAGIC = b"PK\x03\x04"
-LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
+_LEGACY_MAGICS = (_LEGACY_NUMBER.to_bytes(10, "little"), b"L%d" % _LEGACY_NUMBER)  # from protocol 2 on, and before
 _LOCAL_HEADER = struct.Struct("<4s5H3L2H")
 _ALIGNMENT = 64
+
+
+def is_archive(extent: Extent) -> bool:
+    """Whether it begins as torch.save's output does."""
+    head = extent.take(0, min(extent.size, 32))
+    return head.startswith(ZIP_MAGIC) or any(magic in head for magic in _LEGACY_MAGICS)
 
 
 def read(extent: Extent) -> tuple[Any, Manifest]:
     """The saved value, with lazy tensors."""
     with parsing(extent.name):
-        if (framed := Framed(extent)).take(0, 4) == ZIP_MAGIC:
+        if not is_archive(framed := Framed(extent)):
+            raise BridgeError(
+                f"{extent.name} holds an item that torch.save did not write. If a trainer's own DCP planner or writer "
+                "saved it, save it again with torch's. If not, copy the checkpoint again."
+            )
+        if framed.take(0, 4) == ZIP_MAGIC:
             return _read_zip(extent, framed)
-        if LEGACY_MAGIC in framed.take(0, min(extent.size, 32)):
-            return _read_legacy(extent), Manifest()
-    raise Damaged(extent.name, "it does not hold what torch.save writes (nor can DCP's SAFETENSORS format be read)")
+        return _read_legacy(extent), Manifest()
 
 
 @contextmanager

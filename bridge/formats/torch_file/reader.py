@@ -1,4 +1,4 @@
-"""Opens a torch.save file, Hugging Face `.bin` shards, or a folder with one file for each rank."""
+"""Opens a torch.save file, or a folder with one file for each rank."""
 
 import re
 from collections.abc import Sequence
@@ -11,47 +11,61 @@ from bridge.core.extents import Extent, File
 from bridge.core.placements import holding, is_nested
 from bridge.core.tensor import LazyTensor, Mosaic
 from bridge.core.tree import dotted, flatten, nest, walk
-from bridge.core.values import Refused
+from bridge.core.values import Faulty, Refused, entry_or_fault, raise_faults
 from bridge.core.views import Sliced
-from bridge.formats import hub
-from bridge.formats.checkpoint import Checkpoint, Folder
-from bridge.formats.manifest import Manifest
+from bridge.formats import side_files
+from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.names import stored_tensors
 from bridge.formats.pickles.objects import Shards
 from bridge.formats.replicas import agreed
-from bridge.formats.torch_file import archive
+from bridge.formats.restoring import restore
+from bridge.formats.torch_file import archive, deepspeed
 
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_ONLY_RANK = re.compile(r"world_size_1_rank_0\b")  # a job of one rank saves plain tensors
 
 
 def read_file(path: Path) -> Checkpoint:
     tree, manifest = archive.read(File(path))
-    return _checkpoint(path, _merged([tree], path), manifest)
+    tree = deepspeed.without_placeholders(_merged([tree], path))
+    stored = stored_tensors(tree)
+    restored = restore(manifest, tree, stored)
+    if manifest.tree and (changed := _names(tree) ^ _names(restored)):
+        raise manifest.mismatch(f"only one of them has {min(changed)}")
+    return Checkpoint(path, "torch", restored, stored, manifest, frozenset([path.name]))
 
 
-def read_shards(index: Path) -> Checkpoint:
-    def tensors(file: Extent) -> Any:
-        return archive.read(file)[0]
-
-    return _checkpoint(index.parent, hub.read_index(Folder(index.parent), index.name, tensors), Manifest())
+def _names(tree: Any) -> set[str]:
+    return set(map(dotted, flatten(tree)))
 
 
 def read_ranks(path: Path, files: Sequence[Path]) -> Checkpoint:
     """Files whose names differ only in their numbers are one tree. Several such families become top-level keys."""
+    deepspeed.refuse_partitions(path, files)
     families: dict[str, list[Any]] = {}
+    used = set()
     for file in sorted(files, key=lambda file: [int(number) for number in re.findall(r"[0-9]+", file.name)]):
-        family = re.sub(r"[-_.]?(world_size|rank|shard)?[-_.]?[0-9]+", "", file.stem)
-        families.setdefault(family, []).append(archive.read(File(file))[0])
-    if not any(isinstance(leaf, Shards) for leaf in flatten(families).values()):
-        names = ", ".join(file.name for file in files[:3])
-        raise BridgeError(f"{path} holds several files ({names}) that are not shards of one state. Name one of them.")
-    trees = {family: _merged(ranks, path) for family, ranks in families.items()}
-    return _checkpoint(path, trees if len(trees) > 1 else next(iter(trees.values())), Manifest())
+        if archive.is_archive(opened := File(file)):
+            family = re.sub(r"[-_.]?(world_size|rank|shard)?[-_.]?[0-9]+", "", file.stem)
+            families.setdefault(family, []).append(entry_or_fault(_value_in, opened))
+            used.add(file.name)
+    trees = {family: _faulty_file(ranks) or _merged(ranks, path) for family, ranks in families.items()}
+    is_sharded = any(isinstance(leaf, Shards) for leaf in flatten(families).values())
+    is_one_rank = any(_ONLY_RANK.search(name) for name in used) and all(len(r) == 1 for r in families.values())
+    if not (is_sharded or is_one_rank):
+        raise_faults(trees)
+        names = ", ".join(side_files.names_in(path, used=frozenset()))
+        raise BridgeError(f"{path} holds several files that are not shards of one state: {names}. Name one of them.")
+    tree = trees if len(trees) > 1 else next(iter(trees.values()))
+    return Checkpoint(path, "torch", tree, stored_tensors(tree), files=frozenset(used))
 
 
-def _checkpoint(path: Path, tree: Any, manifest: Manifest) -> Checkpoint:
-    stored = stored_tensors(tree)
-    return Checkpoint(path, "torch", manifest.restore(tree, stored), stored, manifest)
+def _value_in(file: Extent) -> Any:
+    return archive.read(file)[0]
+
+
+def _faulty_file(ranks: Sequence[Any]) -> Faulty | None:
+    return next((tree for tree in ranks if isinstance(tree, Faulty)), None)
 
 
 def _merged(trees: Sequence[Any], where: Path) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bridge.core.executor import Block, Budget, fewest_runs
 from bridge.core.tree import flatten
-from bridge.formats.checkpoint import Receipt, Writer, combined
+from bridge.formats.checkpoint import Outline, Receipt, Writer, combined
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_names, stored_tensors
 from bridge.formats.slabs import write_at, write_slab
@@ -16,6 +16,8 @@ from bridge.formats.torch_file.archive import Layout
 
 
 class TorchWriter(Writer):
+    outline = Outline(is_folder=False)
+
     def __init__(self, tree: Any, manifest: Manifest, budget: Budget) -> None:
         super().__init__(tree, manifest, budget)
         self._layout = Layout(tree, manifest.describing(tree, stored_names(flatten(tree))))
