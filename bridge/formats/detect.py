@@ -19,7 +19,7 @@ from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.dcp import reader as dcp_reader
 from bridge.formats.orbax import reader as orbax_reader
 from bridge.formats.orbax import stores
-from bridge.formats.torch_file import archive
+from bridge.formats.torch_file import archive, deepspeed
 from bridge.formats.torch_file import reader as torch_reader
 
 Reader = Callable[[], Checkpoint]
@@ -46,8 +46,9 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     checkpoint = read(path)
     with parsing(path):
         if not path.is_dir():
-            return replace(checkpoint, notes=(*checkpoint.notes, *_shard_warning(path)))
+            return replace(checkpoint, notes=(*checkpoint.notes, *_shard_warning(path), *deepspeed.warning(path)))
         left = side_files.names_in(path, checkpoint.files)
+    checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *side_files.quantization_warning(path)))
     remote = [name for name in listing if not (path / name).exists() and not side_files.is_harmless(Path(name).name)]
     if not (left := left + side_files.fold(remote)):
         return checkpoint

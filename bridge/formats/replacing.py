@@ -121,6 +121,8 @@ def _folder_files(path: Path) -> set[str]:
             f"with {option('step')} and {option('item')}."
         )
     if not _is_the_folder(old):
+        if ours := _files_of_our_output(path):
+            return ours
         tops = sorted({name.partition("/")[0] for name in old.files})
         raise BridgeError(
             f"it is not a checkpoint itself, but a folder that holds {listed(tops)}. Name what is to be replaced, or "

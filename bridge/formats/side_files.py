@@ -11,7 +11,7 @@ from pathlib import Path
 from bridge.core.errors import BridgeError
 from bridge.core.extents import File
 from bridge.core.text import folded
-from bridge.formats import hub, safetensors
+from bridge.formats import dcp, hub, orbax, safetensors
 from bridge.formats.torch_file import archive
 
 _TOOL_FOLDERS = re.compile(r"\.git|\.cache|\.ipynb_checkpoints|__pycache__|\..*\.statebridge-\w{8}")
@@ -20,6 +20,7 @@ _NO_STATE = (
     *("*.py", "*.sh", "*.ipynb", "*.yaml", "*.yml", "*.toml"),
     *("*.log", "events.out.tfevents.*", ".git*", "._*", ".ds_store", "thumbs.db", "desktop.ini"),
 )
+_CHECKPOINT_MARKERS = (dcp.METADATA, orbax.TREE, orbax.STEP)
 _MOST_IN_A_FOLDER = 4  # a folder with more files to name is named as a whole
 _MOST_UNFOLDED = 20
 
@@ -60,7 +61,7 @@ def _with_state(path: Path, name: str) -> Iterator[str]:
                 yield name
         elif _TOOL_FOLDERS.fullmatch(path.name):
             return
-        elif path.is_symlink():
+        elif path.is_symlink() or any((path / marker).exists() for marker in _CHECKPOINT_MARKERS):
             yield f"{name}/"
         else:
             for entry in sorted(os.listdir(path)):
@@ -76,8 +77,6 @@ def _may_hold_state(path: Path) -> bool:
         return True
     if path.name == "adapter_config.json":  # it has the adapter's scale
         return True
-    if path.name == "config.json" and _is_quantized(file):
-        return True
     return not is_harmless(path.name)
 
 
@@ -88,11 +87,13 @@ def is_harmless(name: str) -> bool:
     return hub.is_companion(name) or any(fnmatchcase(name.lower(), pattern) for pattern in _NO_STATE)
 
 
-def _is_quantized(config: File) -> bool:
-    """Without such a config, nothing says what the stored weights mean."""
-    with suppress(BridgeError):
-        return b'"quantization_config"' in config.take()
-    return False
+def quantization_warning(folder: Path) -> list[str]:
+    """A config is no state, unless it alone says what the stored weights mean."""
+    config = folder / "config.json"
+    with suppress(BridgeError, OSError):
+        if b'"quantization_config"' in File(config).take():
+            return [f"{config} has a quantization_config. The weights are read as they are stored, not dequantized."]
+    return []
 
 
 def warning(where: object, left: Collection[str]) -> str:

@@ -53,6 +53,7 @@ _CLASSES = {
     STORAGE_INFO: _row(*_ITEM_FIELDS),
 }
 _SMALL_BYTES = 4096
+_SUBCLASS = b"_rebuild_from_type"  # what the pickle of a tensor subclass calls first
 _ZSTD = "stream.zstd/1"
 Item = tuple[str, int, int, Any]
 
@@ -215,8 +216,9 @@ class _Entries:
                 "was saved with serialization_format=SAFETENSORS, which statebridge does not read. Save it with the "
                 "default format"
             )
-        chunk = entry_or_fault(lambda: archive.read(self._item(item, None))[0])
-        if isinstance(chunk, LazyTensor):
+        extent = self._item(item, None)
+        chunk = entry_or_fault(lambda: archive.read(extent)[0])
+        if isinstance(chunk, LazyTensor) and _SUBCLASS not in extent.take(0, min(extent.size, 256)):
             self._plain.add((shape, dtype, length))
         is_refused = isinstance(chunk, Refused) and not isinstance(chunk, Faulty)  # damage is for `verify` to report
         return chunk if is_refused else None

@@ -1,5 +1,6 @@
 """Recognises DeepSpeed ZeRO's files, so that its partitions and placeholders are never taken for a model."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,6 +28,15 @@ def refuse_partitions(folder: Path, files: Sequence[Path]) -> None:
     if [file.name for file in files if file.name.endswith("model_states.pt")] == [_WEIGHTS]:
         message += f" For the weights alone, in their training precision, name {folder / _WEIGHTS}."
     raise BridgeError(message)
+
+
+def warning(file: Path) -> list[str]:
+    """For a file of weights that has ZeRO's partitions beside it."""
+    if not file.name.endswith("model_states.pt"):
+        return []
+    if not (partitions := sorted(filter(_PARTITION.fullmatch, os.listdir(file.parent)))):
+        return []
+    return [f"The master weights and the optimizer of {file} are in {listed(partitions, 4)}, which are not read."]
 
 
 def without_placeholders(tree: Any) -> Any:
