@@ -188,6 +188,8 @@ class Sections(Statement):
     `param_names` name an optimizer's parameters, in the order of its groups, when its state is keyed by index.
     `outline` lists the JAX paths of the optimizer's state, to stand in for `like`. `step_offset` is what the JAX
     trainer adds to the count to number a step folder.
+
+    `lr_in_trace` says whether an Optax chain applies the learning rate before its `trace`, as `optax.rmsprop` does.
     """
 
     model: tuple[str, str] | None = None
@@ -196,6 +198,7 @@ class Sections(Statement):
     param_names: Sequence[str] = ()
     outline: Sequence[str] = ()
     step_offset: int | None = None
+    lr_in_trace: bool | None = None
 
     def __post_init__(self) -> None:
         for name, pair in (("model", self.model), ("optimizer", self.optimizer)):
