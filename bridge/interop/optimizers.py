@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from bridge.core.errors import BridgeError, InvalidValue, nearest, warn
+from bridge.core.errors import BridgeError, InvalidValue, Problems, nearest, warn
 from bridge.core.globs import matches
+from bridge.core.remedies import option
 from bridge.core.tree import is_instance
 from bridge.interop import transformations
 from bridge.jobs.planning import Options, plan_for
@@ -17,13 +18,14 @@ from bridge.jobs.sources import open_source, team_for
 from bridge.mapping import weights
 from bridge.mapping.attempts import sides
 from bridge.mapping.crossing import Crossing
-from bridge.mapping.optimizers import torch_form
+from bridge.mapping.optimizers import hyperparameters, torch_form
+from bridge.mapping.optimizers.algorithms import Algorithm
 from bridge.mapping.optimizers.torch_form import TorchState
 from bridge.mapping.optimizers.torch_to_torch import mover_from
 from bridge.mapping.request import Request
 from bridge.mapping.rules import collect, from_data, sections_of
 from bridge.mapping.sections import Side
-from bridge.mapping.selection import globs
+from bridge.mapping.selection import Selection, globs
 from bridge.pytrees.structure import path_of
 
 Schedule = Callable[[Any], Any]
@@ -39,23 +41,48 @@ def to_optax(
     schedule: Schedule | Sequence[Schedule] | None = None,
     decoupled: bool | None = None,
     frozen: str | Iterable[str] = (),
+    subtree: str | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
 ) -> optax.GradientTransformation:
-    """The transformation for the optimizer in `source`: a checkpoint's path, or a state as `get_state` gives it.
+    """The Optax transformation that computes what the torch optimizer in `source` computes.
 
-    Its state starts empty, as any transformation's does; `to_jax(source, like=...)` fills it. `rules` and `like` (the
-    model) tell which parameters each group has. `schedule` gives the learning rate at a count, for all groups or as
-    a list. `decoupled` says how weight decay acts where the state does not. Parameters that the optimizer has never
-    stepped do not move, nor do those that match the `frozen` globs on torch's names.
+    Its state starts empty, as any transformation's does, and `to_jax(source, like=...)` fills it. It warns of each
+    key in `param_groups` that it does not act on. With sharded live state, every rank of its mesh must call this.
+
+    Args:
+        source: A checkpoint's path, a state as `get_state` gives it, or a torch optimizer.
+        like: The JAX model, where the rules need it to tell which parameters each group has.
+        rules: The rules from torch's names to JAX's.
+        schedule: The learning rate at a count: one function, or one for each group. With none, the stored rate stays.
+        decoupled: Whether weight decay acts as in AdamW, where the state does not say.
+        frozen: Globs on the torch names of parameters that must not move. Those that have no state while others do
+            are frozen anyway.
+        subtree: The branch of the source to read, as in `to_jax`.
+        include: Globs on the source's entries to read. With none, all are.
+        exclude: Globs on the source's entries to leave out.
+
+    Returns:
+        The transformation. Groups that differ, and parameters whose steps differ, get branches of `optax.partition`.
+
+    Raises:
+        BridgeError: If the source has no optimizer or one that Optax cannot compute, if the state does not say how
+            its weight decay acts, or if the rules do not tell which JAX parameters each group has.
     """
     source = source.state_dict() if is_instance(source, "torch.optim", "Optimizer") else source
     team = team_for([source])
     opened, rules = open_source(source, team), collect(rules)
+    for note in opened.notes:
+        warn(note)
     origin = opened.checkpoint and opened.checkpoint.manifest.origin
     if origin and origin.direction == "to_jax":
         opened.tree, rules = plan_for(opened, "torch", None, Options()).tree, rules or from_data(origin.rules)
+    tree, _, remarks = Selection(subtree, globs(include), globs(exclude)).apply(opened.tree)
     request = Request(rules=rules, sizes=opened.config() | (origin.sizes if origin else {}))
-    side = sides(opened.tree, False, request)[0]
-    state, unnamed = _state(side, sections_of(rules).param_names)
+    side = sides(tree, False, request)[0]
+    state = _state(side, sections_of(rules).param_names)
+    for note in (*remarks, *state.notes, *_unused(state, decoupled, globs(frozen))):
+        warn(note)
     rates = _rates(state, schedule)
 
     labels: dict[str, str] = {}
@@ -69,28 +96,56 @@ def to_optax(
             labels[name] = kinds.setdefault(kind, f"group{len(kinds)}")
             if labels[name] not in built:
                 built[labels[name]] = _transformation(state, name, settings)
-    if unnamed:
+    if state.unnamed:
         if len(set(labels.values())) > 1:
-            raise unnamed
+            raise state.unnamed
         return built[next(iter(labels.values()))]
     targets = sides(open_source(like, team, "like").tree, True, request) if like is not None else [None]
     return _by_label(built, _jax_labels(side, targets, request, state, labels), set(labels.values()))
 
 
-def _state(side: Side, names: Sequence[str]) -> tuple[TorchState, BridgeError | None]:
+def _state(side: Side, names: Sequence[str]) -> TorchState:
     """If the parameters have no names, they get numbers, which do as long as all are treated alike."""
-    try:
-        state, unnamed = torch_form.read(side, names), None
-    except BridgeError as error:
-        if names:
-            raise
-        count = sum("params" in path[-2:-1] and "param_groups" in path for path in side.leaves)
-        state, unnamed = torch_form.read(side, [f"#{number}" for number in range(count)]), error
-    if not state.groups:
+    state = torch_form.read(side, names, allow_unnamed=not names)
+    if not state.grouped:
         raise InvalidValue(
             "The source has no optimizer with param_groups. Pass get_state(model, optimizer), or a checkpoint of it."
         )
-    return state, unnamed
+    problems = Problems()
+    for name, parameter in state.parameters.items():
+        try:
+            state.algorithm(name)
+        except BridgeError as error:
+            problems.add("the optimizer", str(error))
+        if parameter.group and "lr" not in parameter.group.values:
+            problems.add("the optimizer", "its param_groups have no lr.")
+    problems.raise_any("No transformation was built.")
+    return state
+
+
+def _unused(state: TorchState, decoupled: bool | None, frozen: Sequence[str]) -> list[str]:
+    """Warnings of the settings and arguments that the transformation will not act on."""
+    notes = hyperparameters.unknown_notes(state)
+    for name in state.parameters:
+        algorithm, values = state.algorithm(name), state.settings(name) or {}
+        for setting in algorithm.ignored(values):
+            notes.append(f"{algorithm.name}'s {setting} has no counterpart in Optax, and was not carried over.")
+        is_decoupled = _is_decoupled(algorithm, values)
+        if decoupled is not None and is_decoupled not in (None, decoupled) and values.get("weight_decay"):
+            notes.append(f"{option('decoupled', decoupled)} was not used: this {algorithm.name} state says otherwise.")
+    for glob in frozen:
+        if not any(matches(name, [glob]) for name in state.parameters):
+            remedy = f" {state.unnamed}" if state.unnamed else nearest(glob, state.parameters)
+            notes.append(f"{option('frozen', glob)} matches none of the optimizer's parameters.{remedy}")
+    return list(dict.fromkeys(notes))
+
+
+def _is_decoupled(algorithm: Algorithm, values: Mapping[str, Any]) -> bool | None:
+    """How the weight decay acts, or None if the state does not say."""
+    if algorithm.always_decoupled:
+        return True
+    stated = values.get("decoupled_weight_decay")
+    return None if stated is None and algorithm.either_decay else bool(stated)
 
 
 def _others_have_state(state: TorchState, name: str) -> bool:
@@ -117,12 +172,12 @@ def _settings(state: TorchState, name: str, rates: Mapping[Any, Any], decoupled:
     parameter, algorithm = state.parameters[name], state.algorithm(name)
     values = state.settings(name) or {}
     decay = values.get("weight_decay", 0)
-    stated = algorithm.always_decoupled or values.get("decoupled_weight_decay")
-    if stated is None and algorithm.name in ("Adam", "FusedAdam"):
-        if decoupled is None and (decay or algorithm.name == "FusedAdam"):
+    stated = _is_decoupled(algorithm, values)
+    if stated is None:
+        if decoupled is None and (decay or algorithm.always_asks):
             raise InvalidValue(
-                f"This {algorithm.name} state does not say how its weight decay acts. Pass decoupled=True for AdamW "
-                "(adam_w_mode=True, TransformerEngine's default), or decoupled=False for L2."
+                f"This {algorithm.name} state does not say how its weight decay acts. Pass {option('decoupled', True)} "
+                f"for AdamW (adam_w_mode=True, TransformerEngine's default), or {option('decoupled', False)} for L2."
             )
         stated = decoupled
     product = state.leaves.get(parameter.slots.get("mu_product", ()))
@@ -138,8 +193,11 @@ def _settings(state: TorchState, name: str, rates: Mapping[Any, Any], decoupled:
 
 
 def _transformation(state: TorchState, name: str, settings: dict[str, Any]) -> optax.GradientTransformation:
-    before = [optax.scale(-1)] * bool(settings.get("maximize"))
-    before += [optax.add_decayed_weights(settings["weight_decay"])] * bool(settings["weight_decay"])
+    before = []
+    if settings.get("maximize"):
+        before.append(optax.scale(-1))
+    if settings["weight_decay"]:
+        before.append(optax.add_decayed_weights(settings["weight_decay"]))
     core = state.algorithm(name).build(optax, transformations, SimpleNamespace(**settings))
     return optax.chain(*before, core) if before else core
 
@@ -170,11 +228,12 @@ def _by_label(built: Mapping[str, Any], labels: Mapping[str, str], used: set[str
 
     def label(keys: tuple, _: Any) -> str:
         name = ".".join(map(str, path_of(keys)))
-        options = [
+        spellings = [
             bare for full in (name, name.removesuffix(".value")) for bare in (full, full.removeprefix("params."))
         ]
-        options += [option.removeprefix("model.") for option in options]
-        if (found := next((labels[option] for option in options if option in labels), None)) is None and len(used) > 1:
+        spellings += [spelling.removeprefix("model.") for spelling in spellings]
+        found = next((labels[spelling] for spelling in spellings if spelling in labels), None)
+        if found is None and len(used) > 1:
             raise BridgeError(
                 f"The torch model has nothing for {name}. Pass to_optax the rules.{nearest(name, labels)}"
             )

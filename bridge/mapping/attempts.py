@@ -12,7 +12,7 @@ from bridge.core.tree import Index, Path, dotted, flatten, nest
 from bridge.mapping import leftovers, weights
 from bridge.mapping.binding import Matcher
 from bridge.mapping.crossing import Crossing
-from bridge.mapping.optimizers import torch_form, torch_to_torch
+from bridge.mapping.optimizers import optax_form, pairing, required, torch_form, torch_to_torch
 from bridge.mapping.optimizers.optax_to_torch import FromOptax
 from bridge.mapping.optimizers.torch_form import TorchState
 from bridge.mapping.optimizers.torch_to_optax import ToOptax
@@ -34,19 +34,29 @@ def attempts(tree: Any, request: Request) -> Iterator[Crossing]:
     targets: Sequence[Side | None] = [None]
     if has_like:
         in_jax = request.forward == request.crosses
-        like = request.like if in_jax or request.undoing else leftovers.with_source_lists(request.like, sources[0])
+        like = request.like if in_jax or request.undoing else _with_source_lists(sources[0], request)
         targets = sides(like, in_jax, request, strict=not by_name)
 
     if by_name:
         crossing = Crossing(sources[0], targets[0], request, by_name=True)
+        if has_like:
+            pairing.pair_by_name(crossing)
         leftovers.pass_through(crossing)
         if has_like:
             leftovers.fill_from_like(crossing)
+            _check_slots(crossing)
         yield crossing
     if not by_name or (has_like and request.crosses):
         for source in sources:
             for target in targets:
                 yield by_sections(source, target, request)
+
+
+def _with_source_lists(source: Side, request: Request) -> Any:
+    if source.torch_optimizers:
+        like = sides(request.like, False, request, strict=False)[0]
+        source = pairing.without_membership(source, like, sections_of(request.rules).param_names)
+    return leftovers.with_source_lists(request.like, source)
 
 
 def sides(tree: Any, in_jax: bool, request: Request, strict: bool = True) -> list[Side]:
@@ -64,14 +74,22 @@ def sides(tree: Any, in_jax: bool, request: Request, strict: bool = True) -> lis
 def torch_shaped(side: Side | None, crossing: Crossing) -> TorchState:
     if side is None:
         return TorchState({})
+    given_names = crossing.sections.param_names
     if side.separator == ".":
-        return torch_form.read(side, crossing.sections.param_names)
-    return torch_form.read(side, is_parameter=crossing.matcher.gives if crossing.forward else crossing.matcher.takes)
+        return torch_form.read(side, given_names)
+    if side is crossing.target and torch_form.has_torch_keys(side):  # rules that go from torch to torch
+        state = torch_form.read(side, allow_unnamed=True)
+        return torch_form.read(side, given_names, allow_unnamed=True) if state.unnamed else state
+    return torch_form.read(side, given_names, crossing.matcher.gives if crossing.forward else crossing.matcher.takes)
 
 
 def by_sections(source: Side, target: Side | None, request: Request) -> Crossing:
+    if target and source.torch_optimizers and target.separator == "/":
+        target = optax_form.with_stateless_optimizer(target)
     crossing = Crossing(source, target, request)
     state, template = torch_shaped(source, crossing), torch_shaped(target, crossing)
+    if not (state.named_by_sections or template.named_by_sections):
+        crossing.draft.notes |= dict.fromkeys(state.notes + template.notes)
     weights.plan_model(crossing, state if request.forward else template)
     is_outlined = target is None and request.forward and crossing.sections.outline and state.parameters
     if is_outlined and not crossing.draft.problems:
@@ -91,12 +109,24 @@ def by_sections(source: Side, target: Side | None, request: Request) -> Crossing
         )
     elif source.torch_optimizers and target and target.optax is not None:
         ToOptax(crossing, state).plan()
+    elif target and state.indexed and not state.parameters:
+        pairing.pair_by_name(crossing)  # a JAX source whose state no rule has renamed
     elif source.torch_optimizers and (target is None or target.torch_optimizers):
         torch_to_torch.plan(crossing, state, template if target else None)
     leftovers.pass_through(crossing)
     if target:
         leftovers.fill_from_like(crossing)
+        _check_slots(crossing)
     return crossing
+
+
+def _check_slots(crossing: Crossing) -> None:
+    assert crossing.target
+    if crossing.request.undoing or not crossing.target.torch_optimizers:
+        return
+    groups = [group for _, state in pairing.each_optimizer(crossing.source) for group in state.groups]
+    for _, template in pairing.each_optimizer(crossing.target, crossing.sections.param_names):
+        required.check_slots(crossing, template, groups)
 
 
 def _outlined(crossing: Crossing) -> Any:

@@ -1,13 +1,15 @@
 """Reads the structure of an Optax state from its paths alone, whether it is live, abstract or in a file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from bridge.core.tree import Path, is_empty, slashed
+from bridge.core.tree import Path, branch, children, is_empty, slashed
 from bridge.mapping.optimizers.algorithms import FIELDS
 from bridge.mapping.sections import Side
 
 ACCUMULATOR = "acc_grads"
+PARTITION = "inner_states"  # the labels of a partition follow it
+INJECTED = "hyperparams"
 COUNTS = ("count", "steps", "gradient_step")
 
 
@@ -23,34 +25,54 @@ class OptaxState:
     slots: list[OptaxSlot] = field(default_factory=list)
     scalars: dict[Path, Path] = field(default_factory=dict)  # every other leaf: its path, by its path without `value`
     masked: set[Path] = field(default_factory=set)  # the states that have a slot with no parameter in it
+    masks: set[Path] = field(default_factory=set)  # the masked transformations that have no state
     step: Path | None = None  # of a TrainState or an nnx.Optimizer
 
     def scope(self, node: Path) -> list[OptaxSlot]:
-        """The slots in the innermost state around `node` that has any."""
+        """The slots in the innermost state around `node` that has any, within its branch of a partition."""
         for depth in range(len(node), -1, -1):
             if found := [slot for slot in self.slots if slot.node[:depth] == node[:depth]]:
                 return found
+            if node[:depth][-2:-1] == (PARTITION,):
+                break
         return []
+
+    def is_in_branch(self, path: Path) -> bool:
+        return PARTITION in path
+
+    def has_mask(self, node: Path) -> bool:
+        """Whether a masked transformation with no state, such as a masked weight decay, shows inside `node`."""
+        return any(mask[: len(node)] == node and len(mask) > len(node) for mask in self.masks)
+
+    @property
+    def injected(self) -> list[Path]:
+        """The hyperparameters of `optax.inject_hyperparams`."""
+        return [path for path in self.scalars if path[-2:-1] == (INJECTED,)]
+
+    def is_scheduled(self, hyperparameter: Path) -> bool:
+        return (*hyperparameter[:-2], "hyperparams_states", hyperparameter[-1], "count") in self.scalars
+
+    @property
+    def schedules(self) -> list[Path]:
+        """The counts that have no slots beside them, as a schedule's has none."""
+        nodes = {slot.node for slot in self.slots} | self.masked | {path[:-2] for path in self.injected}
+        return [path for path in self.scalars if path[-1] == "count" and path[:-1] not in nodes]
 
     @property
     def scheduled(self) -> bool:
-        """Whether some count has no slots beside it, as a schedule's has none."""
-        nodes = (
-            {slot.node for slot in self.slots}
-            | self.masked
-            | {path[:-2] for path in self.scalars if path[-2] == "hyperparams"}
-        )
-        return any(path[-1] == "count" and path[:-1] not in nodes for path in self.scalars)
+        return bool(self.schedules)
 
-    def has_rate_inside(self, slot: OptaxSlot) -> bool:
-        """Whether a trace follows the learning rate in its chain, as in `optax.rmsprop`, and so holds -lr × torch's."""
-        position = str(slot.node[-1])
-        if slot.field != "trace" or not position.isdecimal():
-            return False
-        before = {
-            str(other.node[-1]) for other in self.slots if other.field == "nu" and other.node[:-1] == slot.node[:-1]
-        }
-        return before == {str(int(position) - 2)}
+
+def with_stateless_optimizer(side: Side) -> Side:
+    """NNX leaves out empty states, so all that shows of an `nnx.Optimizer` for plain SGD is its step."""
+    if side.optax is not None or side.torch_optimizers:
+        return side
+    for path in side.leaves:
+        holder = side.bare(path)[:-1]
+        is_step = side.bare(path)[-1:] == ("step",) and holder and path not in side.model.values()
+        if is_step and len(children(branch(side.tree, holder)) or ()) == 1:
+            return replace(side, optax=(*holder, "opt_state"))
+    return side
 
 
 def read(side: Side) -> OptaxState:
@@ -66,9 +88,11 @@ def read(side: Side) -> OptaxState:
         places = [at for at in range(start, len(bare) - 1) if bare[at] in FIELDS or bare[at] == ACCUMULATOR]
         options = [(at, name) for at in places for name in _names(path[at + 1 :], bare[at + 1 :])]
         named = [(at, name) for at, name in options if name in side.model]
-        at, name = next(iter(named + [(at, name) for at, name in options if path[at - 1] != "inner_states"]), (0, ""))
+        at, name = next(iter(named + [(at, name) for at, name in options if path[at - 1] != PARTITION]), (0, ""))
         if is_empty(leaf):
             state.masked.add(path[:at])
+            if path[-1] == "inner_state":
+                state.masks.add(path[:-1])
         elif name:
             state.slots.append(OptaxSlot(path, path[:at], path[at], name))
         else:

@@ -1,16 +1,21 @@
 """Fills torch's optimizer state from Optax's. The groups come from `like`, and the steps from the counts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from bridge.core import dtypes
 from bridge.core.elementwise import Computed, widened
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import excluding, option
 from bridge.core.tensor import LazyTensor, Resident
+from bridge.core.text import listed
+from bridge.core.tree import dotted
 from bridge.core.views import Padded
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import number
-from bridge.mapping.optimizers import factored, optax_form, schedules
+from bridge.mapping.optimizers import factored, hyperparameters, optax_form, required, schedules, traces
 from bridge.mapping.optimizers.algorithms import Algorithm
 from bridge.mapping.optimizers.optax_form import ACCUMULATOR, COUNTS, OptaxSlot
 from bridge.mapping.optimizers.slots import SlotMover
@@ -21,6 +26,8 @@ _SCALAR = Moved(Resident(np.zeros((), np.float32)), [], np.dtype(np.float32))
 
 
 class FromOptax:
+    """Plans each slot, step and setting of the torch optimizer in `like`."""
+
     def __init__(self, crossing: Crossing, template: TorchState) -> None:
         assert crossing.target
         self.crossing, self.template, self.draft, self.source = crossing, template, crossing.draft, crossing.source
@@ -41,6 +48,7 @@ class FromOptax:
         }
         self.mover = SlotMover(crossing, shapes, parameter_shapes(template, crossing.target))
         self._moved: dict[tuple[str, str], dict[str, Moved]] = {}
+        self._traces = traces.Traces(crossing, self.source, self.state)
 
     def _drop(self, path: tuple, note: str, status: str = "skipped") -> None:
         self.draft.drop(path, self.source.name(path), self.source.leaves[path], status, note)
@@ -50,24 +58,29 @@ class FromOptax:
 
     def plan(self) -> None:
         count = self.draft.count = self._count()
+        injected = [bare for bare in self.state.injected if not self.crossing.leave(self.state.scalars[bare])]
         for bare, path in self.state.scalars.items():
             if bare[-1] == "mini_step" and self._scalar(bare):
                 fault = "gradients are half accumulated, and torch's state cannot hold them. Save after a full step."
                 self.draft.problems.add(self.source.name(path), fault)
             known = bare[-1] in (*COUNTS, "mini_step", "mu_product", "ns_coeffs")
-            if not self.crossing.leave(path) and (known or bare[-2] == "hyperparams"):
+            if not self.crossing.leave(path) and (known or bare in injected):
                 self._drop(path, "", "stored")
         if self.state.step:
             self._drop(self.state.step, "", "stored")
 
-        injected = {self._scalar(bare) for bare in self.state.scalars if bare[-2:] == ("hyperparams", "learning_rate")}
+        rates = {self._scalar(bare) for bare in injected if bare[-1] == "learning_rate"}
         with self.draft.problems.about("the learning rate"):
-            schedules.advance(self.crossing, self.template, count, self.state.scheduled, injected)
-        for name in self.template.parameters:
-            with self.draft.problems.about("the optimizer"):
-                algorithm = self.template.algorithm(name)
-                with self.draft.problems.about(name):
-                    self._parameter(name, algorithm, count)
+            schedules.advance(self.crossing, self.template, count, self.state.scheduled, rates)
+        algorithms = self._algorithms()
+        hyperparameters.IntoGroups(self.crossing, self.state, self.template, self.mover.owners).plan(
+            injected, algorithms
+        )
+        for name, algorithm in algorithms.items():
+            with self.draft.problems.about(name):
+                self._parameter(name, algorithm, count)
+        if count != 0 and not self.state.slots:
+            self._check_stateless(algorithms)
         for slots in self.slots.values():
             for slot in slots.values():
                 if slot.path not in self.draft.used:
@@ -75,6 +88,27 @@ class FromOptax:
                     self.draft.problems.add(
                         self.source.name(slot.path), "like's optimizer has no slot for it. Skip it."
                     )
+
+    def _algorithms(self) -> dict[str, Algorithm]:
+        algorithms = {}
+        for name in self.template.parameters:
+            try:
+                algorithms[name] = self.template.algorithm(name)
+            except BridgeError as error:
+                remedy = f"Leave Optax's state out with {excluding(dotted(self.source.optax or ()))}."
+                self.draft.problems.add("the optimizer", f"{error} {remedy}")
+        return algorithms
+
+    def _check_stateless(self, algorithms: Mapping[str, Algorithm]) -> None:
+        """A source with no slots at all, such as plain SGD's, would leave like's optimizer to start afresh."""
+        for name, algorithm in algorithms.items():
+            missing = algorithm.required(self.template.settings(name) or {})
+            if not missing or self.template.parameters[name].slots or self.crossing.request.lenient:
+                continue
+            if algorithm.has_step:
+                self.draft.problems.add("the optimizer", required.lacking(self.crossing, algorithm, missing))
+            else:
+                self.draft.notes[f"The source has no {listed(missing)}, so {algorithm.name} starts that afresh."] = None
 
     def _count(self) -> int | None:
         fixed = {bare[:-1] for bare in self.state.scalars if bare[-1] == "ns_coeffs"}
@@ -112,14 +146,14 @@ class FromOptax:
                 sources = [self.slots[owner][field] for owner in moved.sources]
                 if parameter.slots and slot_name not in parameter.slots:
                     continue
-                if algorithm.name == "RMSprop" and self.state.has_rate_inside(sources[0]):
+                if self._traces.has_rate_inside(sources[0]):
                     moved = self._without_rate(name, moved)
                 if algorithm.approximate:
                     moved = moved._replace(status="approximate", note=algorithm.approximate)
-                self.crossing.make_room(path, name, moved)
+                self.crossing.make_room(path, name, moved._replace(dtype=self._slot_dtype(name, moved.dtype)))
                 self.crossing.put(path, moved, [slot.path for slot in sources])
 
-        in_group = algorithm.name == "FusedAdam"
+        in_group = algorithm.step_in_group
         scalars = {
             "step": step if algorithm.has_step and not in_group else None,
             "mu_product": self._beside(owners, "mu_product"),
@@ -130,11 +164,21 @@ class FromOptax:
                 self.draft.keep(path)
             elif value is not None:
                 self.crossing.make_room(path, "", _SCALAR)
-                self.draft.put(path, float(value), None, "derived", note="from Optax's count" * (slot_name == "step"))
+                note = "from Optax's count" if slot_name == "step" else ""
+                self.draft.put(path, float(value), None, "derived", note=note)
             elif slot_name == "step" and algorithm.has_step and not in_group:
                 self.crossing.make_room(path, "", _SCALAR)
                 note = "this Optax state has no count, so its update does not depend on one"
                 self.draft.put(path, self.template.scalar(name) or 0.0, None, "kept", note=note)
+
+    def _slot_dtype(self, name: str, dtype: np.dtype) -> np.dtype:
+        """Torch steps only with slots of their parameter's dtype, so a narrower one, as from `mu_dtype`, is widened."""
+        target = self.crossing.target
+        assert target
+        parameter = target.leaves[target.model[name]] if name in target.model else None
+        if isinstance(parameter, LazyTensor) and dtypes.holds_all(parameter.dtype, dtype):
+            return parameter.dtype
+        return dtype
 
     def _factor(self, owner: str, slot: str) -> tuple[str, Moved | None]:
         """The field that holds one of Adafactor's two statistics of a matrix, and its value."""
@@ -173,6 +217,8 @@ class FromOptax:
         assert group
         rate, tensor = group.values["lr"], widened(moved.tensor)
         if not rate:
-            raise BridgeError("optax.rmsprop keeps the learning rate inside its momentum, and that rate is 0.")
+            raise BridgeError(f"its trace has the learning rate inside it, and like's is 0. Pass {option('lr')}.")
         status = "approximate" if self.state.scheduled else "scaled"
-        return moved._replace(tensor=Computed([tensor], tensor.dtype, lambda x: x / -rate), status=status)
+        return moved._replace(
+            tensor=Computed([tensor], tensor.dtype, lambda x: x / -rate), status=status, note=traces.NOTE
+        )

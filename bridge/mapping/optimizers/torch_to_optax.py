@@ -1,5 +1,6 @@
 """Fills an Optax template from torch's optimizer state."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,22 +9,26 @@ import numpy as np
 from bridge.core import dtypes
 from bridge.core.elementwise import Computed, widened
 from bridge.core.errors import BridgeError, nearest
+from bridge.core.remedies import option
 from bridge.core.tensor import LazyTensor, Resident, filled
+from bridge.core.text import listed
 from bridge.core.tree import Path
 from bridge.core.views import Padded
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import has_value, number
-from bridge.mapping.optimizers import factored, optax_form
-from bridge.mapping.optimizers.algorithms import SCALARS, Algorithm
-from bridge.mapping.optimizers.optax_form import ACCUMULATOR, COUNTS, OptaxSlot
-from bridge.mapping.optimizers.torch_form import TorchState
+from bridge.mapping.optimizers import factored, hyperparameters, optax_form, traces
+from bridge.mapping.optimizers.algorithms import SCALARS, Algorithm, Setting
+from bridge.mapping.optimizers.optax_form import ACCUMULATOR, COUNTS, INJECTED, OptaxSlot
+from bridge.mapping.optimizers.torch_form import Group, TorchState
 from bridge.mapping.optimizers.torch_to_torch import mover_from
 
 COUNTERS = ("last_epoch", "global_step", "step")
-_SETTINGS = {"learning_rate": "lr", "decay": "alpha", "beta": "momentum"}
+_NO_STEP = 'this optimizer keeps no step. Put a "step" beside it'
 
 
 class ToOptax:
+    """Plans each slot, count and injected hyperparameter of the Optax state in `like`."""
+
     def __init__(self, crossing: Crossing, state: TorchState) -> None:
         assert crossing.target
         self.crossing, self.state, self.draft, self.target = crossing, state, crossing.draft, crossing.target
@@ -35,12 +40,16 @@ class ToOptax:
         )
         self._moved: dict[tuple[str, str], dict[str, Moved]] = {}
         self._algorithms: dict[str, Algorithm] = {}
+        self._traces = traces.Traces(crossing, self.target, self.template)
+        self._injected: dict[tuple[Group, str], set[Setting]] = {}  # by group and algorithm
 
     def plan(self) -> None:
         problems, name_of = self.draft.problems, self.target.name
         for name in self.state.parameters:
-            with problems.about("the optimizer"):
+            try:
                 self._algorithms[name] = self.state.algorithm(name)
+            except BridgeError as error:
+                problems.add("the optimizer", f"{error} Convert it without {option('like')}, to keep torch's shape.")
         if len(self._algorithms) < len(self.state.parameters):
             self.draft.used.update(filter(self.crossing.source.in_optimizer, self.crossing.source.leaves))
             self.draft.failed.update(filter(self.target.in_optimizer, self.target.leaves), [self.template.step or ()])
@@ -58,6 +67,7 @@ class ToOptax:
                 with problems.about(name_of(path)):
                     self._scalar(bare, path)
                 self.draft.failed.add(path)
+        self._note_settings()
         placed = {owner for owners in self.mover.owners.values() for owner in owners}
         for name, parameter in self.state.parameters.items():
             for slot_name, path in parameter.slots.items():
@@ -105,12 +115,11 @@ class ToOptax:
             moved = self._tensor(name, algorithm, slot)
         if moved is None:
             return None
-        if algorithm.name == "RMSprop" and self.template.has_rate_inside(slot):
+        if self._traces.has_rate_inside(slot):
             rate, tensor = self._setting(owners, "lr"), widened(moved.tensor)
             status = "approximate" if self.template.scheduled else "scaled"
-            note = "optax.rmsprop keeps the learning rate inside its momentum"
             moved = moved._replace(
-                tensor=Computed([tensor], tensor.dtype, lambda x: x * -rate), status=status, note=note
+                tensor=Computed([tensor], tensor.dtype, lambda x: x * -rate), status=status, note=traces.NOTE
             )
         if algorithm.approximate:
             moved = moved._replace(status="approximate", note=algorithm.approximate)
@@ -147,8 +156,10 @@ class ToOptax:
         self.draft.put(path, value, None, "derived", note=note)
 
     def _owners(self, slots: Iterable[OptaxSlot]) -> list[str]:
+        """The parameters behind these slots. A transformation with none serves the parameters that have none."""
         found = dict.fromkeys(owner for slot in slots for owner in self.mover.owners.get(slot.name, ()))
-        return list(found or self.state.parameters)
+        stateless = [name for name, parameter in self.state.parameters.items() if not parameter.slots]
+        return list(found or stateless or self.state.parameters)
 
     def _shared(self, values: dict[str, Any], what: str) -> Any:
         distinct = {repr(value): (owner, value) for owner, value in values.items()}
@@ -162,25 +173,47 @@ class ToOptax:
 
     def _setting(self, owners: Iterable[str], key: str) -> Any:
         values = {owner: (self.state.settings(owner) or {}).get(key) for owner in owners}
-        if key == "weight_decay" and any(values.values()):  # the template's mask leaves out the others
-            values = {owner: value for owner, value in values.items() if value}
         return self._shared(values, key)
 
     def steps(self) -> int:
         """How many steps the optimizer has taken."""
         if (steps := self._known_steps()) is None:
-            raise BridgeError('this optimizer keeps no step. Put a "step" beside it in the source, or Keep this count.')
+            raise BridgeError(f"{_NO_STEP} in the source, or Keep this count.")
         self.draft.count = steps
         return steps
 
     def _known_steps(self) -> int | None:
+        steps = self._recorded_steps()
+        return 0 if steps is None and self.fresh else steps
+
+    def _recorded_steps(self) -> int | None:
         steps = [step for name in self.state.parameters if (step := self.state.scalar(name)) is not None]
         source = self.crossing.source
         for counter in () if steps else COUNTERS:  # SGD counts nothing
             outside = [path for path in source.leaves if path[-1:] == (counter,) and not source.in_optimizer(path)]
             if steps := [step for path in outside if (step := number(source.leaves[path])) is not None]:
                 break
-        return int(max(steps)) if steps else 0 if self.fresh else None
+        return int(max(steps)) if steps else None
+
+    def _count(self, bare: Path, path: Path) -> None:
+        """A count that stands beside no slots. Only a schedule's, or one of ours, changes the update."""
+        is_schedule = bare in self.template.schedules
+        is_known = self._recorded_steps() is not None
+        if is_known or self.fresh or is_schedule or bare[-1] == "steps":
+            if is_schedule and not is_known and not self._would_have_state():
+                self._warn(f"{self.target.name(path)} starts its schedule at 0, since {_NO_STEP} in the source.")
+            return self._derive(path, self.steps(), "from torch's step")
+        wanted = self.target.leaves[path]
+        start = number(wanted) or 0
+        self._warn(f"{self.target.name(path)} is left at {start}, since {_NO_STEP} in the source.")
+        return self.draft.put(path, start, None, "kept", note="torch's optimizer keeps no step")
+
+    def _would_have_state(self) -> bool:
+        """Whether a step would have left a sign in torch's state."""
+        return any(
+            algorithm.required(self.state.settings(name) or {}) or algorithm.has_step
+            for name, algorithm in self._algorithms.items()
+        )
 
     def _scalar(self, bare: Path, path: Path) -> None:
         field, node = bare[-1], bare[:-1]
@@ -199,19 +232,63 @@ class ToOptax:
         if field == "count" and node in self.template.masked and not beside:
             return self._derive(path, self._known_steps() or 0, "no parameter uses it")
         if field in (*COUNTS, "step"):
-            return self._derive(path, self.steps(), "from torch's step")
+            return self._count(bare, path)
         if field == "mini_step":
             return self._derive(path, 0, "torch's state is between accumulations")
         if field == "ns_coeffs" and (coefficients := self._setting(owners, "ns_coefficients")):
             return self._derive(path, Resident(np.asarray(coefficients, wanted.dtype)), "from param_groups")
-        if node[-1:] == ("hyperparams",):
-            if field in ("b1", "b2"):
-                value = (self._setting(owners, "betas") or (None, None))[field == "b2"]
-            else:
-                value = self._setting(owners, _SETTINGS.get(str(field), str(field)))
-            if value is None and has_value(wanted):
-                return self.draft.keep(path, "torch has no such setting")
-            if (value := 0.0 if field in ("eps_root", "initial_scale") else value) is not None:
-                is_float = isinstance(wanted, LazyTensor) and dtypes.is_float(wanted.dtype)
-                return self._derive(path, float(value) if is_float else value, "from param_groups")
+        if node[-1:] == (INJECTED,) and owners:
+            return self._hyperparameter(bare, path, owners)
         raise BridgeError("torch's optimizer has nothing for it. Build the template with to_optax, or Keep it.")
+
+    def _warn(self, note: str) -> None:
+        if not self.crossing.request.undoing:  # the way there has said it
+            self.draft.notes[note] = None
+
+    def _hyperparameter(self, bare: Path, path: Path, owners: list[str]) -> None:
+        wanted, name = self.target.leaves[path], self.target.name(path)
+        setting = hyperparameters.setting_for(self.template, bare, self._algorithms[owners[0]])
+        groups = {owner: self.state.settings(owner) or {} for owner in owners}
+        values = {owner: setting.read(group) for owner, group in groups.items()}
+        if setting == hyperparameters.DECAY and any(values.values()) and not all(values.values()):
+            values = {owner: value for owner, value in values.items() if value}
+            if not self.template.has_mask(bare[:-2]):
+                self._warn(hyperparameters.MASK_NOTE)
+        if (value := self._shared(values, setting.key)) is None:
+            return self._without_setting(str(bare[-1]), path)
+        for owner in owners:
+            if group := self.state.parameters[owner].group:
+                self._injected.setdefault((group, self._algorithms[owner].name), set()).add(setting)
+        if setting.caveat:
+            self._warn(setting.caveat)
+        if any(value and hyperparameters.is_coupled(setting, groups[owner]) for owner in values):
+            self._warn(hyperparameters.COUPLED_NOTE)
+        if not math.isclose(held := hyperparameters.rounded(value, wanted), value, rel_tol=1e-6):
+            self._warn(f"{name} is {wanted.dtype}, which turns torch's {value} into {held}. Make it float32 in like.")
+        is_float = isinstance(wanted, LazyTensor) and dtypes.is_float(wanted.dtype)
+        return self._derive(path, float(value) if is_float else value, "from param_groups")
+
+    def _without_setting(self, field: str, path: Path) -> None:
+        """An injected hyperparameter that torch's optimizer does not have."""
+        wanted, neutral = self.target.leaves[path], hyperparameters.NEUTRAL.get(field)
+        if has_value(wanted):
+            if field not in hyperparameters.INITIAL and (neutral is None or number(wanted) != neutral):
+                self._warn(
+                    f"{self.target.name(path)} keeps its value from like: torch's optimizer has no such setting."
+                )
+            return self.draft.keep(path, "torch has no such setting")
+        if neutral is None:
+            raise BridgeError("torch's optimizer has no such setting. Give it a value in like, where it is abstract.")
+        return self._derive(path, neutral, "torch has no such setting")
+
+    def _note_settings(self) -> None:
+        """Name the settings that reach neither a transformation of ours nor an injected hyperparameter."""
+        for note in hyperparameters.unknown_notes(self.state):
+            self._warn(note)
+        for (group, kind), injected in self._injected.items():
+            algorithm = next(algorithm for algorithm in self._algorithms.values() if algorithm.name == kind)
+            if left := hyperparameters.not_injected(group, algorithm, injected):
+                self._warn(
+                    f"like's injected hyperparameters have no place for torch's {listed(left, most=12)}. The "
+                    "transformation must have the same built in, as to_optax's has."
+                )

@@ -7,6 +7,7 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Path
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import number
+from bridge.mapping.optimizers import pairing
 from bridge.mapping.optimizers.algorithms import scaling_of
 from bridge.mapping.optimizers.slots import SlotMover
 from bridge.mapping.optimizers.torch_form import TorchState
@@ -39,6 +40,8 @@ def mover_from(crossing: Crossing, state: TorchState, wanted: Mapping[str, Shape
 
 def plan(crossing: Crossing, state: TorchState, template: TorchState | None) -> None:
     draft, leaves = crossing.draft, crossing.source.leaves
+    if template and template.unnamed and template.grouped and not state.fresh:
+        raise template.unnamed
     mover = mover_from(
         crossing, state, parameter_shapes(template, crossing.target) if template and crossing.target else {}
     )
@@ -49,10 +52,11 @@ def plan(crossing: Crossing, state: TorchState, template: TorchState | None) -> 
             home = state.parameters[owner].home
             root = next(root for root in crossing.source.torch_optimizers if home[: len(root)] == root)
             return crossing.relocated((*root, "state", *(name.split("/") if crossing.forward else [name]), slot))
-        if name not in template.parameters:
+        wanted = template.parameters.get(name) or template.parameters.get(name.replace("/", "."))
+        if wanted is None:
             draft.problems.add(f"{owner} ({slot})", f"like's optimizer has no parameter {name}. Skip it.")
             return None
-        return template.parameters[name].slots.get(slot) or template.parameters[name].path(slot)
+        return wanted.slots.get(slot) or wanted.path(slot)
 
     for slot in dict.fromkeys(slot for parameter in state.parameters.values() for slot in parameter.slots):
         paths = {name: parameter.slots[slot] for name, parameter in state.parameters.items() if slot in parameter.slots}
@@ -76,3 +80,6 @@ def plan(crossing: Crossing, state: TorchState, template: TorchState | None) -> 
                 crossing.put(path, result, [paths[owner] for owner in result.sources])
             else:
                 draft.put(path, value, crossing.source.name(paths[held[0]]))
+    if template and template.grouped:
+        renamed = {name.replace("/", "."): owners for name, owners in mover.owners.items()}
+        pairing.pair_groups(crossing, state, template, renamed)
