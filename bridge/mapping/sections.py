@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bridge.core.errors import BridgeError
-from bridge.core.remedies import option
+from bridge.core.remedies import excluding, option
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Path, branch, children, flatten, slashed
+from bridge.core.tree import Path, branch, children, dotted, flatten, slashed
 from bridge.core.values import Refused
 from bridge.mapping.rules import Sections
 
@@ -123,9 +123,11 @@ def _roots(tree: Any, leaves: Mapping[Path, Any], optimizers: Sequence[Path], op
             return [holder]
         found = [(*holder, key) for key in _MODEL_KEYS if _has(tree, holder, key)]
         if len(found) > 1:
+            remedy = option("subtree", slashed(found[0]))
+            if optimizers or optax:  # which a subtree would leave behind
+                remedy = excluding(*map(dotted, found[1:]))
             raise BridgeError(
-                f"Both {slashed(found[0])} and {slashed(found[1])} could be the model. "
-                f"Give Sections, or {option('subtree', slashed(found[0]))}."
+                f"Both {slashed(found[0])} and {slashed(found[1])} could be the model. Give Sections, or {remedy}."
             )
         if found:
             if optimizers or optax:
