@@ -84,7 +84,7 @@ def torch_shaped(side: Side | None, crossing: Crossing) -> TorchState:
 
 
 def by_sections(source: Side, target: Side | None, request: Request) -> Crossing:
-    if target and source.torch_optimizers and target.separator == "/":
+    if target and request.forward and _is_stateless(source):
         target = optax_form.with_stateless_optimizer(target)
     crossing = Crossing(source, target, request)
     state, template = torch_shaped(source, crossing), torch_shaped(target, crossing)
@@ -118,6 +118,11 @@ def by_sections(source: Side, target: Side | None, request: Request) -> Crossing
         leftovers.fill_from_like(crossing)
         _check_slots(crossing)
     return crossing
+
+
+def _is_stateless(source: Side) -> bool:
+    """Whether a source has a torch optimizer, and that has no slots."""
+    return bool(source.torch_optimizers) and all(state.fresh for _, state in pairing.each_optimizer(source))
 
 
 def _check_slots(crossing: Crossing) -> None:

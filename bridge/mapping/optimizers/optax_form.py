@@ -68,9 +68,11 @@ def with_stateless_optimizer(side: Side) -> Side:
     if side.optax is not None or side.torch_optimizers:
         return side
     for path in side.leaves:
-        holder = side.bare(path)[:-1]
-        is_step = side.bare(path)[-1:] == ("step",) and holder and path not in side.model.values()
-        if is_step and len(children(branch(side.tree, holder)) or ()) == 1:
+        holder, last = side.bare(path)[:-1], side.bare(path)[-1:]
+        if last != ("step",) or not holder or path in side.model.values():
+            continue
+        is_optimizer = path in side.boxed or holder[-1] in ("optim", "optimizer")
+        if is_optimizer and len(children(branch(side.tree, holder)) or ()) == 1:
             return replace(side, optax=(*holder, "opt_state"))
     return side
 

@@ -15,8 +15,9 @@ from bridge.core.tree import dotted
 from bridge.core.views import Padded
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import number
-from bridge.mapping.optimizers import factored, hyperparameters, optax_form, required, schedules, traces
+from bridge.mapping.optimizers import factored, optax_form, required, schedules, traces
 from bridge.mapping.optimizers.algorithms import Algorithm
+from bridge.mapping.optimizers.injected_to_torch import IntoGroups
 from bridge.mapping.optimizers.optax_form import ACCUMULATOR, COUNTS, OptaxSlot
 from bridge.mapping.optimizers.slots import SlotMover
 from bridge.mapping.optimizers.torch_form import TorchState
@@ -73,9 +74,7 @@ class FromOptax:
         with self.draft.problems.about("the learning rate"):
             schedules.advance(self.crossing, self.template, count, self.state.scheduled, rates)
         algorithms = self._algorithms()
-        hyperparameters.IntoGroups(self.crossing, self.state, self.template, self.mover.owners).plan(
-            injected, algorithms
-        )
+        IntoGroups(self.crossing, self.state, self.template, self.mover.owners).plan(injected, algorithms)
         for name, algorithm in algorithms.items():
             with self.draft.problems.about(name):
                 self._parameter(name, algorithm, count)

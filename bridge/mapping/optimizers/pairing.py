@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
 from bridge.core.tree import Path, branch, dotted, flatten, is_empty
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.optimizers import torch_form
 from bridge.mapping.optimizers.torch_form import MEMBERSHIP, Group, TorchState, unwrapped
+from bridge.mapping.rules import Keep
 from bridge.mapping.sections import Side
 
 
@@ -53,7 +55,7 @@ def pair_by_name(crossing: Crossing) -> None:
             continue
         label = name or "The optimizer"
         if state.unnamed or template.unnamed:
-            _note_unnamed(crossing, label, state, template)
+            _ask_for_names(crossing, label, state, template)
         elif _go_by_position(state, template):
             _note_renamed(crossing, label, state, template)
         else:
@@ -78,6 +80,10 @@ def _keys(state: TorchState) -> list[list[str]]:
     return [[str(key) for key in group.keys] for group in state.groups]
 
 
+def _is_labelled(state: TorchState) -> bool:
+    return any("param_names" in group.values for group in state.groups)
+
+
 def _go_by_position(state: TorchState, template: TorchState) -> bool:
     """Whether the entries can go by their keys, and no name speaks against it."""
     if any(parameter.flat for side in (state, template) for parameter in side.parameters.values()):
@@ -91,16 +97,22 @@ def _go_by_position(state: TorchState, template: TorchState) -> bool:
     return all(ours == theirs or not {ours, theirs} & shared for ours, theirs in pairs)
 
 
-def _note_unnamed(crossing: Crossing, label: str, state: TorchState, template: TorchState) -> None:
+def _ask_for_names(crossing: Crossing, label: str, state: TorchState, template: TorchState) -> None:
     """With no names on either side, the order is all there is, as it is for torch itself."""
-    if (state.unnamed and template.unnamed) or len(state.parameters) < 2:
+    assert crossing.target
+    target, draft = crossing.target, crossing.draft
+    if state.unnamed and template.unnamed:
         return
     side = "the source" if state.unnamed else "like"
-    note = (
-        f"{label} was paired with like's by position, since {side} does not name its parameters. To pair them by name, "
-        f"give Sections(param_names=[...]) in the order of {side}'s groups."
-    )
-    crossing.draft.notes[note] = None
+    remedy = f"To pair them by name, give Sections(param_names=[...]) in the order of {side}'s groups."
+    labels = _leaves(target, [path for group in template.groups for path in group.paths.get("param_names", ())])
+    are_kept = crossing.request.lenient or all(crossing.statement(target, [target.name(path)]) for path in labels)
+    if state.unnamed and not are_kept:
+        draft.failed.update(labels)
+        draft.problems.add(label, f"like names its parameters, and the source does not. {remedy}")
+    elif len(state.parameters) > 1:
+        note = f"{label} was paired with like's by position, since {side} does not name its parameters. {remedy}"
+        draft.notes[note] = None
 
 
 def _note_renamed(crossing: Crossing, label: str, state: TorchState, template: TorchState) -> None:
@@ -121,13 +133,13 @@ def _place_slots(
             if crossing.leave(path, owner):
                 continue
             if owner not in names:
-                _without_place(crossing, path, f"like's optimizer has no parameter {owner}. Skip it.")
+                _without_place(crossing, path, f"like's optimizer has no parameter {owner}.")
                 continue
             wanted = template.parameters[names[owner]]
             place = wanted.slots.get(slot) or wanted.path(slot)
             if wanted.slots and slot not in wanted.slots:
-                _without_place(crossing, path, f"like's optimizer has no {slot} for {owner}. Skip it.")
-            elif crossing.statement(target, [target.name(place)]):
+                _without_place(crossing, path, f"like's optimizer has no {slot} for {owner}.")
+            elif isinstance(crossing.statement(target, [target.name(place)]), Keep):
                 draft.drop(path, source.name(path), source.leaves[path])
             else:
                 _copy(crossing, path, place, names[owner])
@@ -144,7 +156,7 @@ def _without_place(crossing: Crossing, path: Path, fault: str) -> None:
         draft.homeless.append(name)
     else:
         draft.used.add(path)
-        draft.problems.add(name, fault)
+        draft.problems.add(name, f"{fault} Leave it out with {excluding(dotted(path))}.")
 
 
 def _copy(crossing: Crossing, path: Path, place: Path, parameter: str = "") -> None:
@@ -166,7 +178,7 @@ def pair_groups(
     if state.unnamed or template.unnamed:
         return
     names, wanted = ([group.names for group in side.groups] for side in (state, template))
-    if names == wanted and _keys(state) == _keys(template):
+    if names == wanted and _keys(state) == _keys(template) and _is_labelled(state) == _is_labelled(template):
         return
     if crossing.forward:
         owners = renamed

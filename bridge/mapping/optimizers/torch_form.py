@@ -88,6 +88,18 @@ class TorchState:
         return not any(parameter.slots for parameter in self.parameters.values())
 
 
+def shared(values: Mapping[str, Any], what: str) -> Any:
+    """The one value that these parameters have, where Optax has room for only one."""
+    distinct = {repr(value): (owner, value) for owner, value in values.items()}
+    if len(distinct) > 1:
+        (first, one), (second, other), *_ = distinct.values()
+        raise BridgeError(
+            f"{first} has the {what} {one}, and {second} has {other}, so they cannot share it. Give each its own "
+            "branch of optax.partition, as to_optax does."
+        )
+    return next(iter(values.values()), None)
+
+
 def _numbers(value: Any) -> Any:
     return walk(lambda _, leaf: leaf if (found := number(leaf)) is None else found, value)
 

@@ -1,25 +1,24 @@
 """Fills an Optax template from torch's optimizer state."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from bridge.core import dtypes
 from bridge.core.elementwise import Computed, widened
 from bridge.core.errors import BridgeError, nearest
 from bridge.core.remedies import option
-from bridge.core.tensor import LazyTensor, Resident, filled
-from bridge.core.text import listed
+from bridge.core.tensor import Resident, filled
 from bridge.core.tree import Path
 from bridge.core.views import Padded
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import has_value, number
 from bridge.mapping.optimizers import factored, hyperparameters, optax_form, traces
-from bridge.mapping.optimizers.algorithms import SCALARS, Algorithm, Setting
+from bridge.mapping.optimizers.algorithms import SCALARS, Algorithm
+from bridge.mapping.optimizers.injected_to_optax import FromGroups
+from bridge.mapping.optimizers.notes import add_note
 from bridge.mapping.optimizers.optax_form import ACCUMULATOR, COUNTS, INJECTED, OptaxSlot
-from bridge.mapping.optimizers.torch_form import Group, TorchState
+from bridge.mapping.optimizers.torch_form import TorchState, shared
 from bridge.mapping.optimizers.torch_to_torch import mover_from
 
 COUNTERS = ("last_epoch", "global_step", "step")
@@ -41,7 +40,7 @@ class ToOptax:
         self._moved: dict[tuple[str, str], dict[str, Moved]] = {}
         self._algorithms: dict[str, Algorithm] = {}
         self._traces = traces.Traces(crossing, self.target, self.template)
-        self._injected: dict[tuple[Group, str], set[Setting]] = {}  # by group and algorithm
+        self._injected = FromGroups(crossing, state, self.template)
 
     def plan(self) -> None:
         problems, name_of = self.draft.problems, self.target.name
@@ -67,7 +66,9 @@ class ToOptax:
                 with problems.about(name_of(path)):
                     self._scalar(bare, path)
                 self.draft.failed.add(path)
-        self._note_settings()
+        self._injected.note_the_rest()
+        for note in hyperparameters.unknown_notes(self.state):
+            add_note(self.crossing, note)
         placed = {owner for owners in self.mover.owners.values() for owner in owners}
         for name, parameter in self.state.parameters.items():
             for slot_name, path in parameter.slots.items():
@@ -161,19 +162,9 @@ class ToOptax:
         stateless = [name for name, parameter in self.state.parameters.items() if not parameter.slots]
         return list(found or stateless or self.state.parameters)
 
-    def _shared(self, values: dict[str, Any], what: str) -> Any:
-        distinct = {repr(value): (owner, value) for owner, value in values.items()}
-        if len(distinct) > 1:
-            (first, one), (second, other), *_ = distinct.values()
-            raise BridgeError(
-                f"{first} has the {what} {one}, and {second} has {other}, so they cannot share it. Give each its own "
-                "branch of optax.partition, as to_optax does."
-            )
-        return next(iter(values.values()), None)
-
     def _setting(self, owners: Iterable[str], key: str) -> Any:
         values = {owner: (self.state.settings(owner) or {}).get(key) for owner in owners}
-        return self._shared(values, key)
+        return shared(values, key)
 
     def steps(self) -> int:
         """How many steps the optimizer has taken."""
@@ -201,11 +192,14 @@ class ToOptax:
         is_known = self._recorded_steps() is not None
         if is_known or self.fresh or is_schedule or bare[-1] == "steps":
             if is_schedule and not is_known and not self._would_have_state():
-                self._warn(f"{self.target.name(path)} starts its schedule at 0, since {_NO_STEP} in the source.")
+                add_note(
+                    self.crossing, f"{self.target.name(path)} starts its schedule at 0, since {_NO_STEP} in the source."
+                )
             return self._derive(path, self.steps(), "from torch's step")
         wanted = self.target.leaves[path]
         start = number(wanted) or 0
-        self._warn(f"{self.target.name(path)} is left at {start}, since {_NO_STEP} in the source.")
+        if bare[-1] != "count":  # nothing reads the count of inject_hyperparams, but a trainer reads its step
+            add_note(self.crossing, f"{self.target.name(path)} is left at {start}, since {_NO_STEP} in the source.")
         return self.draft.put(path, start, None, "kept", note="torch's optimizer keeps no step")
 
     def _would_have_state(self) -> bool:
@@ -222,7 +216,7 @@ class ToOptax:
         if field in ("count", "mu_product") and beside and owners:
             algorithm, slot = self._algorithms[owners[0]], "step" if field == "count" else field
             values = {owner: value for owner in owners if (value := self.state.scalar(owner, slot)) is not None}
-            value = self._shared(values, slot) if values else int(field == "mu_product") if self.fresh else None
+            value = shared(values, slot) if values else int(field == "mu_product") if self.fresh else None
             if field == "count":
                 value = algorithm.count or (self.steps() if value is None else int(value))
             elif value is None:
@@ -238,57 +232,5 @@ class ToOptax:
         if field == "ns_coeffs" and (coefficients := self._setting(owners, "ns_coefficients")):
             return self._derive(path, Resident(np.asarray(coefficients, wanted.dtype)), "from param_groups")
         if node[-1:] == (INJECTED,) and owners:
-            return self._hyperparameter(bare, path, owners)
+            return self._injected.fill(bare, owners)
         raise BridgeError("torch's optimizer has nothing for it. Build the template with to_optax, or Keep it.")
-
-    def _warn(self, note: str) -> None:
-        if not self.crossing.request.undoing:  # the way there has said it
-            self.draft.notes[note] = None
-
-    def _hyperparameter(self, bare: Path, path: Path, owners: list[str]) -> None:
-        wanted, name = self.target.leaves[path], self.target.name(path)
-        setting = hyperparameters.setting_for(self.template, bare, self._algorithms[owners[0]])
-        groups = {owner: self.state.settings(owner) or {} for owner in owners}
-        values = {owner: setting.read(group) for owner, group in groups.items()}
-        if setting == hyperparameters.DECAY and any(values.values()) and not all(values.values()):
-            values = {owner: value for owner, value in values.items() if value}
-            if not self.template.has_mask(bare[:-2]):
-                self._warn(hyperparameters.MASK_NOTE)
-        if (value := self._shared(values, setting.key)) is None:
-            return self._without_setting(str(bare[-1]), path)
-        for owner in owners:
-            if group := self.state.parameters[owner].group:
-                self._injected.setdefault((group, self._algorithms[owner].name), set()).add(setting)
-        if setting.caveat:
-            self._warn(setting.caveat)
-        if any(value and hyperparameters.is_coupled(setting, groups[owner]) for owner in values):
-            self._warn(hyperparameters.COUPLED_NOTE)
-        if not math.isclose(held := hyperparameters.rounded(value, wanted), value, rel_tol=1e-6):
-            self._warn(f"{name} is {wanted.dtype}, which turns torch's {value} into {held}. Make it float32 in like.")
-        is_float = isinstance(wanted, LazyTensor) and dtypes.is_float(wanted.dtype)
-        return self._derive(path, float(value) if is_float else value, "from param_groups")
-
-    def _without_setting(self, field: str, path: Path) -> None:
-        """An injected hyperparameter that torch's optimizer does not have."""
-        wanted, neutral = self.target.leaves[path], hyperparameters.NEUTRAL.get(field)
-        if has_value(wanted):
-            if field not in hyperparameters.INITIAL and (neutral is None or number(wanted) != neutral):
-                self._warn(
-                    f"{self.target.name(path)} keeps its value from like: torch's optimizer has no such setting."
-                )
-            return self.draft.keep(path, "torch has no such setting")
-        if neutral is None:
-            raise BridgeError("torch's optimizer has no such setting. Give it a value in like, where it is abstract.")
-        return self._derive(path, neutral, "torch has no such setting")
-
-    def _note_settings(self) -> None:
-        """Name the settings that reach neither a transformation of ours nor an injected hyperparameter."""
-        for note in hyperparameters.unknown_notes(self.state):
-            self._warn(note)
-        for (group, kind), injected in self._injected.items():
-            algorithm = next(algorithm for algorithm in self._algorithms.values() if algorithm.name == kind)
-            if left := hyperparameters.not_injected(group, algorithm, injected):
-                self._warn(
-                    f"like's injected hyperparameters have no place for torch's {listed(left, most=12)}. The "
-                    "transformation must have the same built in, as to_optax's has."
-                )

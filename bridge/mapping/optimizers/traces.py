@@ -5,6 +5,7 @@
 
 from bridge.core.tree import Index, Path, branch, children
 from bridge.mapping.crossing import Crossing
+from bridge.mapping.optimizers.notes import add_note
 from bridge.mapping.optimizers.optax_form import PARTITION, OptaxSlot, OptaxState
 from bridge.mapping.sections import Side
 
@@ -30,14 +31,13 @@ class Traces:
         if self._comes_first(slot):
             return False
         is_inside = self._second_moment_is(slot, 2)  # as in optax.rmsprop
-        if not self._crossing.request.undoing:  # the way back reads it as the way there did
-            reading = "-lr × torch's momentum, as in optax.rmsprop" if is_inside else "torch's momentum as it is"
-            note = (
-                f"{self._side.name((*slot.node, FIELD))} was taken to hold {reading}, but the state does not show "
-                "whether the learning rate is applied before that trace. Add Sections(lr_in_trace=True) to the rules "
-                "if it is, or Sections(lr_in_trace=False) if it is applied after."
-            )
-            self._crossing.draft.notes[note] = None
+        reading = "-lr × torch's momentum, as in optax.rmsprop" if is_inside else "torch's momentum as it is"
+        note = (
+            f"{self._side.name((*slot.node, FIELD))} was taken to hold {reading}, but the state does not show "
+            "whether the learning rate is applied before that trace. Add Sections(lr_in_trace=True) to the rules "
+            "if it is, or Sections(lr_in_trace=False) if it is applied after."
+        )
+        add_note(self._crossing, note)
         return is_inside
 
     def _second_moment_is(self, slot: OptaxSlot, places_before: int) -> bool:

@@ -1,0 +1,99 @@
+"""Fills the values of `optax.inject_hyperparams` from torch's groups."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from bridge.core import dtypes
+from bridge.core.errors import BridgeError
+from bridge.core.tensor import LazyTensor
+from bridge.core.text import listed
+from bridge.core.tree import Path
+from bridge.mapping.crossing import Crossing
+from bridge.mapping.draft import has_value, number
+from bridge.mapping.optimizers.algorithms import Algorithm, Setting
+from bridge.mapping.optimizers.hyperparameters import (
+    COUPLED_NOTE,
+    DECAY,
+    INITIAL,
+    MASK_NOTE,
+    NEUTRAL,
+    is_coupled,
+    rounded,
+    setting_for,
+)
+from bridge.mapping.optimizers.notes import add_note
+from bridge.mapping.optimizers.optax_form import OptaxState
+from bridge.mapping.optimizers.torch_form import Group, TorchState, shared
+
+
+class FromGroups:
+    """Gives each injected hyperparameter torch's value, and warns of what only one side has."""
+
+    def __init__(self, crossing: Crossing, state: TorchState, template: OptaxState) -> None:
+        assert crossing.target
+        self._crossing, self._target, self._state, self._template = crossing, crossing.target, state, template
+        self._injected: dict[Group, set[Setting]] = {}
+
+    def fill(self, bare: Path, owners: Sequence[str]) -> None:
+        """Plan the hyperparameter at `bare`, which serves the torch parameters `owners`."""
+        path = self._template.scalars[bare]
+        wanted = self._target.leaves[path]
+        setting = setting_for(self._template, bare, self._state.algorithm(owners[0]))
+        groups = {owner: self._state.settings(owner) or {} for owner in owners}
+        values = {owner: setting.read(group) for owner, group in groups.items()}
+        if setting == DECAY and any(values.values()) and not all(values.values()):
+            values = {owner: value for owner, value in values.items() if value}
+            if not self._template.has_mask(bare[:-2]):
+                add_note(self._crossing, MASK_NOTE)
+        if (value := shared(values, setting.key)) is None:
+            return self._without_setting(str(bare[-1]), path)
+        for owner in owners:
+            if group := self._state.parameters[owner].group:
+                self._injected.setdefault(group, set()).add(setting)
+
+        if setting.caveat:
+            add_note(self._crossing, setting.caveat)
+        if value and any(is_coupled(setting, groups[owner]) for owner in values):
+            add_note(self._crossing, COUPLED_NOTE)
+        if not math.isclose(held := rounded(value, wanted), value, rel_tol=1e-6):
+            name = self._target.name(path)
+            note = f"{name} is {wanted.dtype}, which turns torch's {value} into {held}. Make it float32 in like."
+            add_note(self._crossing, note)
+        if isinstance(wanted, LazyTensor) and dtypes.is_float(wanted.dtype):
+            value = float(value)
+        return self._crossing.draft.put(path, value, None, "derived", note="from param_groups")
+
+    def _without_setting(self, field: str, path: Path) -> None:
+        draft, wanted, neutral = self._crossing.draft, self._target.leaves[path], NEUTRAL.get(field)
+        if has_value(wanted):
+            if field not in INITIAL and (neutral is None or number(wanted) != neutral):
+                name = self._target.name(path)
+                add_note(self._crossing, f"{name} keeps its value from like: torch's optimizer has no such setting.")
+            return draft.keep(path, "torch has no such setting")
+        if neutral is None:
+            raise BridgeError("torch's optimizer has no such setting. Give it a value in like, where it is abstract.")
+        return draft.put(path, neutral, None, "derived", note="torch has no such setting")
+
+    def note_the_rest(self) -> None:
+        """Where some of a group's settings were injected, name those that were not."""
+        members = {parameter.group: name for name, parameter in self._state.parameters.items()}
+        for group, injected in self._injected.items():
+            if left := _not_injected(group, self._state.algorithm(members[group]), injected):
+                note = (
+                    f"like's injected hyperparameters have no place for torch's {listed(left, most=12)}. The "
+                    "transformation must have the same built in, as to_optax's has."
+                )
+                add_note(self._crossing, note)
+
+
+def _not_injected(group: Group, algorithm: Algorithm, injected: Collection[Setting]) -> list[str]:
+    """The settings of a group that act on the update, and that none of the injected values stands for."""
+    switches = {slot.switch for slot in algorithm.slots.values()}
+    found = []
+    for key in ("lr", *algorithm.settings.split(), "weight_decay", "maximize"):
+        value = group.values.get(key)
+        is_structural = isinstance(value, bool) and key in (*switches, "decoupled_weight_decay", "bias_correction")
+        parts = len(value) if isinstance(value, list | tuple) else 1
+        if value and not is_structural and key not in INITIAL and sum(one.key == key for one in injected) < parts:
+            found.append(f"{key}={value}")
+    return found
