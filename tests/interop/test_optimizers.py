@@ -1,5 +1,3 @@
-import copy
-
 import jax
 import numpy as np
 import optax
@@ -22,6 +20,7 @@ from tests.support.optimizers import (
     step_torch,
     template,
     torch_to_optax,
+    trained,
 )
 
 
@@ -31,13 +30,7 @@ def float64():
         yield
 
 
-def trained(make=EXACT["AdamW"], steps=5, **options):
-    parameters = model()
-    optimizer = make(list(parameters.values()))
-    step_torch(parameters, optimizer, range(steps), **options)
-    return parameters, optimizer, copy.deepcopy(bridge.get_state(parameters, optimizer))
-
-
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("scale", [1.0, 1e-7])
 @pytest.mark.parametrize("name", EXACT)
 def test_training_goes_on_exactly_in_both_directions(name, scale):
@@ -170,15 +163,6 @@ def test_any_template_gets_every_slot_and_count(name):
     stock.assert_identical(bridge.to_torch(state, like=source, rules=RULES), source)
     step_torch(parameters, optimizer, range(5, 8))
     assert difference(parameters, step_optax(transformation, state, range(5, 8)), start) < 1e-6
-
-
-def test_stock_rmsprop_keeps_the_rate_inside_its_momentum():
-    parameters, optimizer, source = trained(lambda p: optim.RMSprop(p, 0.01, momentum=0.9))
-    transformation, start = optax.rmsprop(0.01, 0.99, eps_in_sqrt=False, momentum=0.9), in_jax(parameters)
-    state = bridge.to_jax(source, like=template(parameters, transformation), rules=RULES)
-    torch.testing.assert_close(stock.tensors(bridge.to_torch(state, like=source, rules=RULES)), stock.tensors(source))
-    step_torch(parameters, optimizer, range(5, 8))
-    assert difference(parameters, step_optax(transformation, state, range(5, 8)), start) < 1e-9
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Trains one set of parameters in torch and in Optax on the same gradients, with a conversion in between."""
 
+import ast
 import copy
+import re
 
 import jax
 import numpy as np
@@ -85,6 +87,45 @@ def difference(parameters, state, start):
         for tree in (in_jax(parameters), state["params"], start)
     ]
     return np.abs(ends[0] - ends[1]).max() / np.abs(ends[0] - ends[2]).max()
+
+
+def trained(make=EXACT["AdamW"], steps=5, **options):
+    """The parameters, their optimizer, and a copy of their state."""
+    parameters = model()
+    optimizer = make(list(parameters.values()))
+    step_torch(parameters, optimizer, range(steps), **options)
+    return parameters, optimizer, copy.deepcopy(bridge.get_state(parameters, optimizer))
+
+
+def trained_in_optax(transformation, steps=5):
+    return step_optax(transformation, template(model(), transformation), range(steps))
+
+
+def drift(parameters, optimizer, transformation, state):
+    """The difference after three more steps on each side."""
+    start = in_jax(parameters)
+    step_torch(parameters, optimizer, range(5, 8))
+    return difference(parameters, step_optax(transformation, state, range(5, 8)), start)
+
+
+def drift_in_torch(make, transformation, rules=RULES, **options):
+    """Train in Optax, go on in a fresh torch optimizer, and compare."""
+    state = trained_in_optax(transformation)
+    parameters, optimizer, like = trained(make, steps=0)
+    bridge.set_state(parameters, optimizer, state=bridge.to_torch(state, like=like, rules=rules, **options))
+    return drift(parameters, optimizer, transformation, state)
+
+
+def drift_in_optax(make, transformation, rules=RULES):
+    """The mirror of `drift_in_torch`."""
+    parameters, optimizer, source = trained(make)
+    state = bridge.to_jax(source, like=template(parameters, transformation), rules=rules)
+    return drift(parameters, optimizer, transformation, state)
+
+
+def suggested(message, name):
+    """The value that a message suggests for the option `name`."""
+    return ast.literal_eval(re.search(rf"{name}=('[^']*'|\[.*?\]|True|False)", str(message))[1])
 
 
 def torch_to_optax(make, scale, before=5, spoil=lambda state: state):
