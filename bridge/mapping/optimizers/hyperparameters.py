@@ -1,0 +1,65 @@
+"""The settings in torch's groups, and those that `optax.inject_hyperparams` keeps in Optax's state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bridge.core import dtypes
+from bridge.core.globs import glob_for
+from bridge.core.remedies import option
+from bridge.core.tensor import LazyTensor
+from bridge.core.tree import Path, dotted
+from bridge.mapping.optimizers import traces
+from bridge.mapping.optimizers.algorithms import Algorithm, Setting
+from bridge.mapping.optimizers.optax_form import OptaxState
+from bridge.mapping.optimizers.torch_form import TorchState
+
+DECAY = Setting("weight_decay")
+RATE = Setting("lr")
+# Optax's settings that torch lacks, with the values at which they do nothing.
+NEUTRAL = {"eps_root": 0.0, "initial_scale": 0.0, "decay_offset": 0}
+INITIAL = ("initial_scale", "initial_accumulator_value")  # these act only on a state that has taken no step
+MASK_NOTE = (
+    "Some of torch's groups have no weight_decay, and Optax's state has one weight_decay for all. It was paired with "
+    "the groups that have one, which is right only if the transformation masks the others."
+)
+COUPLED_NOTE = (
+    "torch's optimizer adds its weight_decay to the gradient, and optax.adamw does not. The value was carried over, "
+    "which is right only if the transformation applies add_decayed_weights before its moments."
+)
+
+
+def unknown_notes(state: TorchState) -> list[str]:
+    """Warnings of the keys in torch's groups that their algorithms do not have."""
+    notes: dict[str, None] = {}
+    members = {parameter.group: name for name, parameter in state.parameters.items() if parameter.group}
+    for group, name in members.items():
+        algorithm = state.algorithm(name)
+        for key in algorithm.unknown(group.values):
+            glob = f"{glob_for(dotted((*group.root, 'param_groups')))}.*.{glob_for(str(key))}"
+            note = (
+                f"param_groups has {key}, which is no setting of {algorithm.name} and was not carried over. If the "
+                f"trainer acts on it, do the same in Optax. If not, leave it out with {option('exclude', glob)}."
+            )
+            notes[note] = None
+    return list(notes)
+
+
+def setting_for(state: OptaxState, bare: Path, algorithm: Algorithm) -> Setting:
+    """Where torch keeps an injected hyperparameter. One that Optax has no name for may go by torch's."""
+    name = str(bare[-1])
+    if name == "decay" and {slot.field for slot in state.scope(bare[:-1])} == {traces.FIELD}:
+        return Setting("momentum")  # of optax.trace
+    return algorithm.hyperparameters.get(name, Setting(name))
+
+
+def is_coupled(setting: Setting, group: Mapping[str, Any]) -> bool:
+    return setting == DECAY and group.get("decoupled_weight_decay") is False
+
+
+def rounded(value: float, like: Any) -> float:
+    """`value` as the leaf `like` would hold it."""
+    if isinstance(like, LazyTensor) and dtypes.is_float(like.dtype):
+        return float(np.asarray(value, like.dtype))
+    return value
