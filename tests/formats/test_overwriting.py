@@ -69,7 +69,7 @@ def test_every_file_of_a_random_folder_stays_or_was_the_old_checkpoints(tmp_path
             continue
         after = stock.snapshot(out)
         assert all(after.get(name) == content for name, content in before.items() if content and name not in own)
-        assert not [name for name in own if after.get(name) == before[name] and len(before[name]) > 60]
+        assert not [content for content in after.values() if content and b"only0" in content]
         stock.assert_same_tensors(bridge.to_torch(out), NEW)
         assert os.listdir(parent) == ["out"]
         replaced += 1

@@ -234,6 +234,12 @@ def test_what_early_orbax_releases_wrote(release, kind):
     stock.assert_same_tensors(state["l"], ocp.PyTreeCheckpointer().restore(path)["l"])
 
 
+def test_an_orbax_item_with_no_arrays(tmp_path):
+    ocp.v1.save_checkpointables(tmp_path / "1", {"state": {"w": np.ones(2)}, "info": {"name": "run"}})
+    state, warned = with_warnings(bridge.to_torch, tmp_path / "1")
+    assert state["info"] == {"name": "run"} and not warned
+
+
 def test_use_ocdbt_null(tmp_path):
     file = stock.save(STATE, tmp_path / "in", "orbax") / "_METADATA"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"use_ocdbt": None}))

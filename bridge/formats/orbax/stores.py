@@ -26,6 +26,8 @@ def read_files(folder: Folder) -> Store:
 
 def read_database(folder: Folder) -> Store:
     """TensorStore decodes the index. The values are then runs of plain files, and are read like any others."""
+    if MANIFEST not in folder:  # a tree with no arrays has none, so only asking for an array is an error
+        return lambda key: folder[MANIFEST]
     import tensorstore as ts
 
     def leaves(location: str, prefix: bytes) -> Iterator[tuple[bytes, dict[str, Any]]]:
