@@ -105,6 +105,9 @@ class Draft:
         self.entries.append(entry(source, name, status, value, **details))
         return None
 
+    def warn(self, note: str) -> None:
+        self.notes[note] = None
+
     def _refuse(self, path: Path, fault: str) -> None:
         self.failed.add(path)
         self.problems.add(self.name(path), fault)

@@ -19,14 +19,11 @@ def _spellings(side: Side, path: Path) -> list[object]:
     return [tuple(map(str, path)), *(".".join(map(str, form)) for form in (path, side.bare(path)))]
 
 
-def _names(side: Side) -> dict[Path, str]:
-    return {path: name for name, path in side.model.items()}
-
-
 def pass_through(crossing: Crossing) -> None:
     """Send on what is left of the source."""
     source, draft = crossing.source, crossing.draft
-    in_model, places = _names(source), _open_places(crossing)
+    in_model = {path: name for name, path in source.model.items()}
+    places = _open_places(crossing)
     for path, leaf in source.leaves.items():
         if crossing.leave(path, *filter(None, [in_model.get(path)])) or isinstance(leaf, Refused):
             continue
@@ -51,7 +48,7 @@ def _open_places(crossing: Crossing) -> dict[object, Path]:
     """The entries of `like` that a source entry may fill, by each of their spellings."""
     places: dict[object, Path] = {}
     if target := crossing.target:
-        in_model = _names(target)
+        in_model = target.names()
         for path, wanted in crossing.draft.open_places():
             is_place = not is_empty(wanted) or (wanted is None and target.separator == ".")  # in JAX, None is no leaf
             if is_place and not crossing.statement(target, [target.name(path), in_model.get(path, "")]):
@@ -113,7 +110,7 @@ def fill_from_like(crossing: Crossing) -> None:
     target, draft, undoing = crossing.target, crossing.draft, crossing.request.undoing
     keeps_plain = not (crossing.forward or crossing.by_name)
     assert target
-    in_model = _names(target)
+    in_model = target.names()
     sources = [crossing.source.name(path) for path in crossing.source.leaves]
     for path, leaf in draft.open_places():
         name = target.name(path)

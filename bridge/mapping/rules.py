@@ -183,11 +183,22 @@ class Tie(Statement):
 
 @dataclass(frozen=True, repr=False)
 class Sections(Statement):
-    """Where the model and the optimizer are, each as (torch, JAX), where detection is not enough.
+    """Where the model, its copies and the optimizer are, where detection is not enough.
 
-    `param_names` name an optimizer's parameters, in the order of its groups, when its state is keyed by index.
-    `outline` lists the JAX paths of the optimizer's state, to stand in for `like`. `step_offset` is what the JAX
-    trainer adds to the count to number a step folder.
+    Args:
+        model: The model's paths, as (torch, JAX), with slashes between the keys.
+        optimizer: The optimizer's, likewise.
+        param_names: The optimizer's parameters, in the order of its groups, when its state is keyed by index.
+        outline: The JAX paths of the optimizer's state, to stand in for `like`.
+        step_offset: What the JAX trainer adds to the count to number a step folder.
+        copies: The paths of further trees that the model's rules apply to, such as an EMA, each as (torch, JAX). A
+            last step that ends in a dot is a prefix of flat keys, as in "ema/module.".
+
+    Raises:
+        BridgeError: If `model`, `optimizer` or a copy is not a pair of paths.
+
+    >>> Sections(copies=[("ema", "ema_params")]).copies
+    (('ema', 'ema_params'),)
     """
 
     model: tuple[str, str] | None = None
@@ -196,12 +207,22 @@ class Sections(Statement):
     param_names: Sequence[str] = ()
     outline: Sequence[str] = ()
     step_offset: int | None = None
+    copies: Sequence[tuple[str, str]] = ()
 
     def __post_init__(self) -> None:
         for name, pair in (("model", self.model), ("optimizer", self.optimizer)):
             if pair is not None and (isinstance(pair, str) or len(pair) != 2):
                 raise InvalidValue(f'{name}: give two paths, torch\'s and JAX\'s, as in ("app/model", "params").')
         object.__setattr__(self, "param_names", tuple(self.param_names))
+        if not isinstance(self.copies, list | tuple) or not all(map(_is_pair_of_paths, self.copies)):
+            raise InvalidValue('copies: give a list of pairs, torch\'s path and JAX\'s, as in [("ema", "ema_params")].')
+        object.__setattr__(self, "copies", tuple(map(tuple, self.copies)))
+
+
+def _is_pair_of_paths(pair: object) -> bool:
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        return False
+    return all(isinstance(path, str) and path.strip("/") for path in pair)
 
 
 KINDS: dict[str, type] = {"rule": Rule, "fuse": Fuse, "skip": Skip, "keep": Keep, "tie": Tie, "sections": Sections}

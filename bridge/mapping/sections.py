@@ -1,7 +1,7 @@
 """Finds the model and the optimizer in a tree, by the conventions that docs/rules.md lists."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bridge.core.errors import BridgeError
@@ -29,6 +29,11 @@ class Side:
     torch_optimizers: list[Path] = field(default_factory=list)
     optax: Path | None = None
     boxed: set[Path] = field(default_factory=set)  # the leaves under NNX's or Linen's `value`
+    copies: dict[tuple[str, str], "Side"] = field(default_factory=dict)  # those of Sections that it has, as models
+
+    def names(self) -> dict[Path, str]:
+        """What rules call each tensor of the model and of its copies."""
+        return {path: name for side in (self, *self.copies.values()) for name, path in side.model.items()}
 
     def bare(self, path: Path) -> Path:
         return path[:-1] if path in self.boxed else path
@@ -60,6 +65,25 @@ def segments(text: str) -> Path:
     return tuple(filter(None, text.split("/")))
 
 
+def root_and_prefix(text: str) -> tuple[Path, str]:
+    """A section's path. A last step that ends in a dot is no key, but the prefix of the keys there."""
+    steps = segments(text)
+    if steps and steps[-1].endswith("."):
+        return steps[:-1], steps[-1]
+    return steps, ""
+
+
+def _find(tree: Any, steps: Path) -> Path | None:
+    """The path whose keys are spelled as `steps`, if there is one."""
+    path: Path = ()
+    for step in steps:
+        keys = {str(key): key for key, _ in children(branch(tree, path)) or ()}
+        if step not in keys:
+            return None
+        path = (*path, keys[step])
+    return path
+
+
 def _locate(tree: Any, text: str, field: str) -> Path:
     path: Path = ()
     for step in segments(text):
@@ -89,7 +113,7 @@ def readings(
     optax = [
         (*path, "opt_state") for path, node in nodes if len(path) < 3 and "opt_state" in dict(children(node) or ())
     ]
-    if sections.optimizer and (optimizers or optax or _exists(tree, sections.optimizer[in_jax])):
+    if sections.optimizer and (optimizers or optax or _find(tree, segments(sections.optimizer[in_jax]))):
         root = _locate(tree, sections.optimizer[in_jax], "optimizer")
         optimizers = [path for path in optimizers if path[: len(root)] == root]
         optax = [] if optimizers or not in_jax else [(*root, "opt_state") if _has(tree, root, "opt_state") else root]
@@ -98,22 +122,49 @@ def readings(
 
     boxed = {path for path in leaves if in_jax and len(path) > 1 and path[-1] == "value"}
     boxed = {path for path in boxed if len(children(branch(tree, path[:-1])) or ()) == 1}
-    roots = (
-        [_locate(tree, sections.model[in_jax], "model")] if sections.model else _roots(tree, leaves, optimizers, optax)
-    )
+    whole = Side(tree, "./"[in_jax], leaves, torch_optimizers=optimizers, optax=next(iter(optax), None), boxed=boxed)
+    copies = {places: _under(whole, places[in_jax]) for places in sections.copies}
+    copied = {path for paths in copies.values() for path in paths}
+    own = {path: leaf for path, leaf in leaves.items() if path not in copied}
+    if sections.model:
+        roots = [_locate(tree, sections.model[in_jax], "model")]
+    else:
+        roots = _roots(tree, own, optimizers, optax)
+    known = {"params", "batch_stats", *collections}
     sides = []
     for root in roots:
         for base, linen in (
             _collection_readings(tree, root, bool(optax), bool(sections.model)) if in_jax else [(root, False)]
         ):
-            side = Side(tree, "./"[in_jax], leaves, base, linen, {}, optimizers, next(iter(optax), None), set(boxed))
-            _name_model(side, {"params", "batch_stats", *collections}, takes)
+            side = replace(whole, root=base, collections=linen, model={}, boxed=set(boxed), copies={})
+            _name_model(side, own, known, takes)
+            for places, paths in copies.items():
+                if paths:
+                    side.copies[places] = _copy(side, places[in_jax], paths, known, takes)
             sides.append(side)
     return sides
 
 
-def _exists(tree: Any, text: str) -> bool:
-    return text.partition("/")[0] in {str(key) for key, _ in children(tree) or ()}
+def _under(side: Side, text: str) -> list[Path]:
+    """The entries of the section that `text` spells."""
+    steps, prefix = root_and_prefix(text)
+    root = _find(side.tree, steps)
+    if root is None:
+        return []
+    inside = [path for path in side.leaves if path[: len(root)] == root and len(path) > len(root)]
+    return [path for path in inside if str(path[len(root)]).startswith(prefix)]
+
+
+def _copy(side: Side, text: str, paths: Sequence[Path], collections: set[str], takes: Callable[[str], bool]) -> Side:
+    """A reading in which the entries at `paths` are the model. Of Linen's variables, it may hold only the params."""
+    steps, prefix = root_and_prefix(text)
+    root, linen = paths[0][: len(steps)], False
+    if side.collections:
+        root, linen = _collection_readings(side.tree, root, trained=True, stated=True)[0]
+    copy = replace(side, root=root, collections=linen, model={}, copies={})
+    _name_model(copy, paths, collections, takes)
+    copy.model = {name.removeprefix(prefix): path for name, path in copy.model.items()}
+    return copy
 
 
 def _roots(tree: Any, leaves: Mapping[Path, Any], optimizers: Sequence[Path], optax: Sequence[Path]) -> list[Path]:
@@ -121,7 +172,8 @@ def _roots(tree: Any, leaves: Mapping[Path, Any], optimizers: Sequence[Path], op
     for holder in holders:
         if optax and _has(tree, holder, "params"):
             return [holder]
-        found = [(*holder, key) for key in _MODEL_KEYS if _has(tree, holder, key)]
+        branches = {path[: len(holder) + 1] for path in leaves}
+        found = [(*holder, key) for key in _MODEL_KEYS if _has(tree, holder, key) and (*holder, key) in branches]
         if len(found) > 1:
             raise BridgeError(
                 f"Both {slashed(found[0])} and {slashed(found[1])} could be the model. "
@@ -142,13 +194,14 @@ def _collection_readings(tree: Any, root: Path, trained: bool, stated: bool) -> 
     if not _has(tree, root, "params"):
         return [(root[:-1], True)] if stated and root[-1:] == ("params",) else [(root, False)]
     if _has(tree, (*root, "params"), "params"):  # a TrainState whose params are all the variables, as in MaxText
-        return [((*root, "params"), True)]
+        return [((*root, "params"), True), (root, True)]  # or else a model whose own first level is "params"
     return [(root, True)] if trained else [(root, True), (root, False)]
 
 
-def _name_model(side: Side, collections: set[str], takes: Callable[[str], bool]) -> None:
+def _name_model(side: Side, paths: Collection[Path], collections: set[str], takes: Callable[[str], bool]) -> None:
     holder = None if side.optax is None else side.optax[:-1]
-    for path, leaf in side.leaves.items():
+    for path in paths:
+        leaf = side.leaves[path]
         inner = path[len(side.root) :]
         if path[: len(side.root)] != side.root or not isinstance(leaf, LazyTensor | Refused) or side.in_optimizer(path):
             continue

@@ -22,6 +22,10 @@ class Selection:
     exclude: Sequence[str] = ()
 
     @property
+    def takes_all(self) -> bool:
+        return not (self._prefix or self.include or self.exclude)
+
+    @property
     def _prefix(self) -> str:
         return (self.subtree or "").strip("./")
 

@@ -12,7 +12,7 @@ from bridge.mapping.optimizers import masters
 from bridge.mapping.optimizers.algorithms import MASTER
 from bridge.mapping.optimizers.torch_form import TorchState
 from bridge.mapping.rules import Rule, Tie, of_kind
-from bridge.mapping.sections import Side, segments
+from bridge.mapping.sections import Side, root_and_prefix
 
 
 def bind_model(crossing: Crossing, optimizer: TorchState) -> dict[str, LazyTensor]:
@@ -72,8 +72,9 @@ class Places:
         model = crossing.target.model if crossing.target else {}
         self._paths = {name.replace("/", "."): path for name, path in model.items()} | model
         stated, source = crossing.sections.model, crossing.source
+        self._prefix = ""
         if stated:
-            self.root = segments(stated[crossing.forward])
+            self.root, self._prefix = root_and_prefix(stated[crossing.forward])
         else:
             self.root = () if source.root[-1:] == ("params",) else source.root
         self._collections = {rule.collection for rule in of_kind(crossing.rules, Rule)} - {None}
@@ -81,6 +82,7 @@ class Places:
     def find(self, name: str) -> Path | None:
         if self._crossing.target:
             return self._paths.get(name) or self._paths.get(name.replace("/", "."))
+        name = self._prefix + name
         if not self._crossing.forward:
             return (*self.root, name)
         path = tuple(name.split("/"))
