@@ -7,9 +7,9 @@ import numpy as np
 
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import excluding
-from bridge.core.tensor import Abstract, LazyTensor
+from bridge.core.tensor import Abstract
 from bridge.core.tree import Index, Path, dotted, flatten, nest
-from bridge.mapping import leftovers, weights
+from bridge.mapping import copies, leftovers, weights
 from bridge.mapping.binding import Matcher
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.optimizers import torch_form, torch_to_torch
@@ -62,7 +62,7 @@ def sides(tree: Any, in_jax: bool, request: Request, strict: bool = True) -> lis
 
 
 def torch_shaped(side: Side | None, crossing: Crossing) -> TorchState:
-    if side is None:
+    if side is None or not side.torch_optimizers:
         return TorchState({})
     if side.separator == ".":
         return torch_form.read(side, crossing.sections.param_names)
@@ -73,9 +73,11 @@ def by_sections(source: Side, target: Side | None, request: Request) -> Crossing
     crossing = Crossing(source, target, request)
     state, template = torch_shaped(source, crossing), torch_shaped(target, crossing)
     weights.plan_model(crossing, state if request.forward else template)
+    model = list(crossing.draft.values)
+    copies.plan(crossing)
     is_outlined = target is None and request.forward and crossing.sections.outline and state.parameters
     if is_outlined and not crossing.draft.problems:
-        return by_sections(source, sides(_outlined(crossing), True, request)[0], request)
+        return by_sections(source, sides(_outlined(crossing, model), True, request)[0], request)
 
     holder = source.optax
     left = holder is not None and not all(crossing.leave(path) for path in source.leaves if source.in_optimizer(path))
@@ -93,16 +95,18 @@ def by_sections(source: Side, target: Side | None, request: Request) -> Crossing
         ToOptax(crossing, state).plan()
     elif source.torch_optimizers and (target is None or target.torch_optimizers):
         torch_to_torch.plan(crossing, state, template if target else None)
+    passed = [path for path in source.leaves if path not in crossing.draft.used]
     leftovers.pass_through(crossing)
     if target:
         leftovers.fill_from_like(crossing)
+    copies.name_unlisted(crossing, [path for path in passed if path not in crossing.skipped])
     return crossing
 
 
-def _outlined(crossing: Crossing) -> Any:
+def _outlined(crossing: Crossing, model_paths: Sequence[Path]) -> Any:
     """A `like` with the model as it is planned, and the optimizer that `Sections.outline` describes."""
-    model = {path: Abstract(t.shape, t.dtype) for path, t in crossing.draft.values.items() if isinstance(t, LazyTensor)}
-    entries: dict[Path, Any] = dict(model)
+    entries: dict[Path, Any] = {path: Abstract(t.shape, t.dtype) for path, t in crossing.draft.values.items()}
+    model = {path: entries[path] for path in model_paths}
     depth = len(weights.Places(crossing).root)
     for line in crossing.sections.outline:
         path = tuple(Index(step) if step.isdecimal() else step for step in line.split("/"))
