@@ -93,12 +93,20 @@ def _plan(source: Source, side: str, like: Source | None, options: Options) -> P
     dtype = None if options.dtype is None else dtypes.parse_float(options.dtype)
     template = like.tree if like else NO_LIKE
     lr = None if before else options.lr
-    planned = make_plan(
-        tree,
-        Request(
-            forward, crosses, template, rules, options.selection, dtype, lr, sizes, options.partial, options.lenient
-        ),
+    request = Request(
+        forward,
+        crosses,
+        template,
+        rules,
+        options.selection,
+        dtype,
+        lr,
+        sizes,
+        options.partial,
+        options.lenient,
+        within_torch=source_side == side == "torch" and not direction,
     )
+    planned = make_plan(tree, request)
     if before:
         return replace(planned, entries=_chained(before, planned), notes=before.notes + planned.notes)
     if origin and planned.origin is None and options.selection == Selection() and dtype is None and source.side == side:

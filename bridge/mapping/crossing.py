@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bridge.core import dtypes
 from bridge.core.errors import BridgeError
 from bridge.core.globs import matches
 from bridge.core.tensor import Abstract, LazyTensor
 from bridge.core.tree import Path
 from bridge.core.values import Refused
 from bridge.mapping.binding import Matcher
+from bridge.mapping.casts import CastPolicy
 from bridge.mapping.draft import Draft
 from bridge.mapping.moves import WEIGHT, Move, Scaling
 from bridge.mapping.request import Request
-from bridge.mapping.rules import Keep, Rule, Skip, of_kind, sections_of
+from bridge.mapping.rules import Keep, Rule, Sections, Skip, of_kind, sections_of
 from bridge.mapping.sections import Side, segments
 
 _SAME_NAME = Rule("{path*}", "{path*}")
@@ -39,8 +41,12 @@ class Crossing:
         self._one_sided = [statement for statement in self.rules if isinstance(statement, Skip | Keep)]
         rules, jax = of_kind(self.rules, Rule), target if self.forward else source
         collections = jax.collections if jax else any(rule.collection for rule in rules)
-        self.matcher = Matcher(_fitting(rules, jax) or [_SAME_NAME], self.forward, collections)
-        separator = source.separator if by_name else "./"[self.forward]
+        self.stays_flat = request.within_torch and target is None and _is_flat_rename(source, rules, self.sections)
+        jax_separator = "." if self.stays_flat else "/"
+        self.matcher = Matcher(_fitting(rules, jax) or [_SAME_NAME], self.forward, collections, jax_separator)
+        separator = jax_separator if self.forward else "."
+        if by_name:
+            separator = source.separator
         name = target.name if target else lambda path: separator.join(map(str, path))
         self.draft = Draft(dict(target.leaves) if target else None, request.dtype, name)
 
@@ -50,6 +56,7 @@ class Crossing:
         self.slot_names: dict[Path, str] = {}  # the parameter of each slot in a torch-shaped `like`
         self.skipped: set[Path] = set()
         self.cast_to: dict[LazyTensor, np.dtype] = {}  # the source's tensors that `dtype` has cast
+        self.casts = CastPolicy(source, request.roles, bool(rules))
 
     def statement(self, side: Side, names: Iterable[str]) -> Skip | Keep | None:
         """The Skip or Keep that covers an entry with these names, if any."""
@@ -100,9 +107,16 @@ class Crossing:
         first, last = self.source.name(sources[0]), self.source.name(sources[-1])
         label = first if len(sources) == 1 else _stack_label(first, last, len(sources))
         details = {"layout": moved.layout, "note": moved.note}
-        self.draft.put(path, moved.tensor, label, moved.status, in_model=in_model, dtype=moved.dtype, **details)
+        casts = in_model and self._is_cast(moved, sources)
+        self.draft.put(path, moved.tensor, label, moved.status, casts=casts, dtype=moved.dtype, **details)
         if (dtype := self.request.dtype) is not None and getattr(self.draft.values.get(path), "dtype", None) == dtype:
             self.cast_to |= {self.source.leaves[source]: dtype for source in sources if in_model}
+
+    def _is_cast(self, moved: Moved, sources: Sequence[Path]) -> bool:
+        """Whether `dtype` decides the dtype of one of the model's tensors. Where there is a `like`, that does."""
+        if self.request.dtype is None or self.target or not dtypes.is_float(moved.dtype):
+            return False
+        return all(map(self.casts.applies_to, sources))
 
     def make_room(self, path: Path, parameter: str, moved: Moved) -> None:
         """Give `like` a slot that its optimizer has not made yet. It is sharded as its parameter is."""
@@ -118,6 +132,13 @@ class Crossing:
             old, new = (segments(self.sections.optimizer[side]) for side in (not self.forward, self.forward))
             return (*new, *path[len(old) :])
         return path
+
+
+def _is_flat_rename(source: Side, rules: Sequence[Rule], sections: Sections) -> bool:
+    """Whether the model has torch's dotted keys, and no rule asks for anything but such keys."""
+    if sections.outline or any("/" in rule.jax or rule.collection for rule in rules):
+        return False
+    return any("." in str(path[-1]) for path in source.model.values())
 
 
 def _fitting(rules: Sequence[Rule], jax: Side | None) -> list[Rule]:

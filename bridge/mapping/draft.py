@@ -56,11 +56,14 @@ class Draft:
         source: str | None,
         status: str = "exact",
         *,
-        in_model: bool = False,
+        casts: bool = False,
         dtype: np.dtype | None = None,
         **details: str,
     ) -> None:
-        """Give `value` its place. `dtype` is the one it had, if it was widened for arithmetic."""
+        """Give `value` its place. `dtype` is the one it had, if it was widened for arithmetic.
+
+        If it `casts`, it gets the dtype that the user asked for, unless `like` has another.
+        """
         name, wanted = self.name(path), None if self.like is None else self.like.get(path)
         self.placed += 1
         if path in self.values:
@@ -90,7 +93,7 @@ class Draft:
                 if not dtypes.holds_all(target, natural) and not (target == self.dtype and dtypes.is_float(natural)):
                     remedy = f"Pass dtype={target} to round them" if dtypes.is_float(target) else "Skip it"
                     fault = f"{name}: its {natural} values do not fit like's {target}. {remedy}, or widen like."
-            elif self.dtype is not None and in_model and dtypes.is_float(natural) and not _is_counter(name, value):
+            elif casts and self.dtype is not None:
                 target = self.dtype
             role = wanted.role if isinstance(wanted, LazyTensor) else value.role
             if value.role.startswith("key:") and role.startswith("key:") and role != value.role:
@@ -144,11 +147,6 @@ class Draft:
     def open_places(self) -> Iterable[tuple[Path, Any]]:
         taken = self.values.keys() | self.failed
         return [(path, leaf) for path, leaf in (self.like or {}).items() if path not in taken]
-
-
-def _is_counter(name: str, tensor: LazyTensor) -> bool:
-    """Torch's steps are floats, and a state with no sections may hold one beside its weights."""
-    return tensor.box.size == 1 and name.removesuffix("/value").endswith(("step", "steps", "count", "epoch"))
 
 
 def _shape_fault(source: str | None, value: LazyTensor, wanted: LazyTensor, layout: str) -> str:

@@ -3,16 +3,17 @@
 import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bridge.core import dtypes
-from bridge.core.remedies import excluding
+from bridge.core.remedies import excluding, option
 from bridge.core.tensor import Abstract, LazyTensor
 from bridge.core.text import folded_lines
-from bridge.core.tree import DROP, Path, dotted, is_empty, nest, walk
+from bridge.core.tree import DROP, Path, dotted, flatten, is_empty, nest, walk
 from bridge.core.values import Refused
 from bridge.mapping.attempts import attempts
+from bridge.mapping.casts import Roles
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.draft import entry
 from bridge.mapping.origin import Origin
@@ -49,6 +50,8 @@ def undo(tree: Any, origin: Origin, lr: Any = None) -> Planned:
 
 def make_plan(tree: Any, request: Request) -> Planned:
     """Raises with every problem at once."""
+    if request.dtype is not None or request.like is not NO_LIKE:
+        request = replace(request, roles=Roles.of(flatten(tree), request.selection.dotted_prefix))
     tree, left_out, notes = request.selection.apply(tree)
     tried = []
     for crossing in attempts(tree, request):
@@ -70,6 +73,9 @@ def make_plan(tree: Any, request: Request) -> Planned:
     if homeless := [name for name in draft.homeless if "param_groups" not in name]:
         more = f" and {len(homeless) - 4} more" * (len(homeless) > 4)
         notes.append(f"The destination has no place for {', '.join(homeless[:4])}{more}.")
+    notes += crossing.casts.notes(draft.values, draft.sources)
+    if crossing.stays_flat and crossing.source.torch_optimizers:
+        notes.append("The optimizer's state is renamed with the model, but its param_groups still list the old names.")
     reasons = Counter(row.note for row in draft.entries if row.status == "skipped" and row.note and row.source)
     remarks = [f"Skipped {count}: {reason}." for reason, count in reasons.items()]
     if request.lr is not None and not any(row.note == "from lr" for row in draft.entries):
@@ -91,6 +97,8 @@ def make_plan(tree: Any, request: Request) -> Planned:
 def _check_dtype(crossing: Crossing) -> None:
     draft, dtype = crossing.draft, crossing.request.dtype
     if dtype is not None and not any(row.dtype == dtypes.name_of(dtype) for row in draft.entries if row.destination):
+        if crossing.casts.has_spared:
+            return draft.warn(f"{option('dtype', dtypes.name_of(dtype))} casts nothing: the selection has no weights.")
         if draft.like is None:
             fault = "it casts the model's floating-point tensors, and the selection has none."
         else:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bridge.mapping.casts import Roles
 from bridge.mapping.rules import Rules
 from bridge.mapping.selection import Selection
 
@@ -25,3 +26,5 @@ class Request:
     partial: bool = False  # what `like` has no place for is reported, and not refused, as in dcp.load
     lenient: bool = False  # what has no source keeps its value in `like`, as under allow_partial_load
     undoing: bool = False  # `like` is the origin in bridge.json
+    within_torch: bool = False  # both ends are torch's, and no direction is given, so rules may be mere renames
+    roles: Roles = field(default_factory=Roles)  # the planner finds these itself

@@ -26,6 +26,11 @@ class Selection:
         return not (self._prefix or self.include or self.exclude)
 
     @property
+    def dotted_prefix(self) -> str:
+        """What `subtree` takes off the start of each dotted name."""
+        return f"{self._prefix.replace('/', '.')}." if self._prefix else ""
+
+    @property
     def _prefix(self) -> str:
         return (self.subtree or "").strip("./")
 

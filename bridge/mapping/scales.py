@@ -1,0 +1,48 @@
+"""Finds quantised weights and the scales that lie beside them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bridge.core import dtypes
+from bridge.core.tensor import LazyTensor
+
+_PACKED = ("qweight", "weight_packed")  # several values in each int32
+_INTEGER_WEIGHTS = ("weight", "kernel", "embedding", "blocks", "qvalue", "qdata", "_data")
+_LAYER_SCALES = ("scale", "scales", "scale_inv", "scale_weight", "scale_input", "input_scale", "weight_scale", "SCB")
+
+
+def scales_among(entries: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The scales of each quantised weight that has any. All go by their dotted names."""
+    tensors = {name: leaf for name, leaf in entries.items() if isinstance(leaf, LazyTensor)}
+    layers: dict[str, list[str]] = {}
+    for name in filter(_is_scale, tensors):
+        layers.setdefault(name.rpartition(".")[0], []).append(name)
+    found = {}
+    for name, tensor in tensors.items() if layers else ():
+        if _is_quantised(name, tensor):
+            beside = [scale for scale in layers.get(name.rpartition(".")[0], ()) if _belongs(scale, name)]
+            if scales := beside + layers.get(name, []):  # bitsandbytes keeps them below the weight
+                found[name] = scales
+    return found
+
+
+def _last(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _is_scale(name: str) -> bool:
+    last = _last(name)
+    return "scale" in last or last.endswith(("absmax", "quant_map", "SCB"))
+
+
+def _is_quantised(name: str, tensor: LazyTensor) -> bool:
+    if len(tensor.shape) < 2 or _is_scale(name):
+        return False
+    if dtypes.is_float(tensor.dtype):
+        return tensor.dtype.itemsize == 1
+    return _last(name) in _PACKED or (tensor.dtype.itemsize == 1 and name.endswith(_INTEGER_WEIGHTS))
+
+
+def _belongs(scale: str, weight: str) -> bool:
+    stem = _last(weight).removesuffix("_blocks").removesuffix("_packed")
+    return _last(scale).startswith(f"{stem}_") or _last(scale).lstrip("_") in _LAYER_SCALES
