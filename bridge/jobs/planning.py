@@ -3,15 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from bridge.core import dtypes
 from bridge.core.errors import InvalidValue, nearest
 from bridge.core.executor import parse_size
+from bridge.core.remedies import option
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import flatten
+from bridge.core.tree import dotted, flatten
 from bridge.jobs.sources import Source
-from bridge.mapping.planner import Planned, make_plan, undo
+from bridge.mapping import way_back
+from bridge.mapping.origin import Origin
+from bridge.mapping.planner import Planned, make_plan
 from bridge.mapping.request import NO_LIKE, Request
-from bridge.mapping.rules import Keep, Skip, as_data, collect
+from bridge.mapping.rules import Keep, Rules, Skip, as_data, collect
 from bridge.mapping.selection import Selection, globs
 from bridge.reports.results import Plan
 
@@ -58,30 +63,32 @@ def _direction(options: Options) -> str | None:
     return options.direction and one_of("direction", options.direction.replace("-", "_"), ("to_jax", "to_torch"))
 
 
-def plan_for(source: Source, side: str, like: Source | None, options: Options) -> Planned:
-    """The plan for a destination on this `side`, "torch" or "jax"."""
-    planned = _plan(source, side, like, options)
+def plan_for(source: Source, side: str, like: Source | None, options: Options, *, written: bool = False) -> Planned:
+    """The plan for a destination on this `side`, "torch" or "jax". One that is `written` has a bridge.json."""
+    options = replace(options, rules=collect(options.rules), direction=_direction(options))
+    origin = source.checkpoint.manifest.origin if source.checkpoint else None
+    if origin and _heads_home(origin, source, side, like, options):
+        planned = _plan_way_back(origin, source, side, like, options)
+    else:
+        planned = make_plan(source.tree, _request(source, side, like, options))
+        if origin and written:
+            planned = _with_origin(planned, origin, source, side, options)
     return replace(planned, notes=[*source.notes, *planned.notes])
 
 
-def _plan(source: Source, side: str, like: Source | None, options: Options) -> Planned:
-    rules = collect(options.rules)
-    direction = _direction(options)
-    renames = not all(isinstance(statement, Skip | Keep) for statement in rules)
+def _renames(rules: Rules) -> bool:
+    return not all(isinstance(statement, Skip | Keep) for statement in rules)
+
+
+def _dtype(options: Options) -> np.dtype | None:
+    return None if options.dtype is None else dtypes.parse_float(options.dtype)
+
+
+def _request(source: Source, side: str, like: Source | None, options: Options) -> Request:
+    direction, renames = options.direction, _renames(options.rules)
     # A tree of NumPy arrays, as Orbax restores one, is on whichever side the destination is not.
-    tree, source_side, before = source.tree, source.side or ("jax" if side == "torch" else ""), None
+    source_side = source.side or ("jax" if side == "torch" else "")
     sizes = (like.config() if like else {}) | source.config() if renames else {}
-
-    origin = source.checkpoint and source.checkpoint.manifest.origin
-    if origin and origin.direction:
-        home = "torch" if origin.direction == "to_jax" else "jax"
-        heading = direction.removeprefix("to_") if direction else (like and like.side) or side
-        is_same = as_data(rules) == origin.rules
-        if heading == home and (direction or source_side != home) and (is_same or not renames):
-            before = undo(tree, origin, options.lr)
-            tree, source_side, direction = before.tree, home, None
-            rules, renames = (collect(()), False) if is_same else (rules, False)
-
     like_side = like and (like.side or side)
     if direction:
         forward = direction == "to_jax"
@@ -89,29 +96,76 @@ def _plan(source: Source, side: str, like: Source | None, options: Options) -> P
         forward = not (source_side == "jax" and "torch" in (side, like_side) and like_side != "jax")
     else:
         forward = source_side == "torch" or (not source_side and (like_side or side) == "jax")
-    crosses = bool(direction) or renames or ((like_side or side) == "jax") == forward
-    dtype = None if options.dtype is None else dtypes.parse_float(options.dtype)
-    template = like.tree if like else NO_LIKE
-    lr = None if before else options.lr
-    request = Request(
-        forward,
-        crosses,
-        template,
-        rules,
-        options.selection,
-        dtype,
-        lr,
-        sizes,
-        options.partial,
-        options.lenient,
+    return Request(
+        forward=forward,
+        crosses=bool(direction) or renames or ((like_side or side) == "jax") == forward,
+        like=like.tree if like else NO_LIKE,
+        rules=options.rules,
+        selection=options.selection,
+        dtype=_dtype(options),
+        lr=options.lr,
+        sizes=sizes,
+        partial=options.partial,
+        lenient=options.lenient,
         within_torch=source_side == side == "torch" and not direction,
     )
-    planned = make_plan(tree, request)
-    if before:
-        return replace(planned, entries=_chained(before, planned), notes=before.notes + planned.notes)
-    if origin and planned.origin is None and options.selection == Selection() and dtype is None and source.side == side:
-        return replace(planned, origin=origin)  # a copy keeps the way back
-    return planned
+
+
+def _home(origin: Origin) -> str:
+    return "torch" if origin.direction == "to_jax" else "jax"
+
+
+def _heads_home(origin: Origin, source: Source, side: str, like: Source | None, options: Options) -> bool:
+    """Whether the call leads to the side that `source` was converted from."""
+    if origin.direction is None:
+        return False
+    if options.direction:
+        return options.direction == f"to_{_home(origin)}"
+    heading = like.side if like and like.side else side
+    return heading == _home(origin) != source.side
+
+
+def _plan_way_back(origin: Origin, source: Source, side: str, like: Source | None, options: Options) -> Planned:
+    """Undo the conversion that made `source`, unless other rules are given. The rest of the call applies after that."""
+    is_same = as_data(options.rules) == origin.rules
+    if _renames(options.rules) and not is_same:
+        planned = make_plan(source.tree, _request(source, side, like, options))
+        remark = "The way back in the source's bridge.json is not used, since other rules are given."
+        return replace(planned, remarks=[remark, *planned.remarks])
+    before = way_back.undo(source.tree, origin, options.selection, options.lr, _dtype(options))
+    rest = replace(options, rules=Rules() if is_same else options.rules, direction=None, lr=None)
+    request = _request(replace(source, side=_home(origin)), side, like, rest)
+    if options.selection.exclude:
+        request = replace(
+            request, earlier_names=[*map(dotted, flatten(source.tree)), *map(dotted, flatten(origin.tree))]
+        )
+    planned = make_plan(before.tree, request)
+    remark = (
+        "The way back in the source's bridge.json is applied, so names and layouts are those that it was made from. "
+        f"To take it as it is stored, pass {option('direction', origin.direction)} and no rules."
+    )
+    return replace(
+        planned,
+        entries=_chained(before, planned),
+        notes=before.notes + planned.notes,
+        remarks=[remark, *planned.remarks],
+    )
+
+
+def _with_origin(planned: Planned, origin: Origin, source: Source, side: str, options: Options) -> Planned:
+    """A copy keeps the source's way back where that still holds. Any other plan says that it is lost."""
+    is_copy = planned.origin is None and source.side == side and not options.selection.dotted_prefix
+    if is_copy and options.selection.takes_all and options.dtype is None:
+        return replace(planned, origin=origin)
+    if origin.direction is None:  # it records a conversion that stayed on one side, which nothing undoes
+        return planned
+    if is_copy and (narrowed := way_back.for_copy(source.tree, origin, planned.tree)):
+        return replace(planned, origin=narrowed)
+    note = (
+        "The way back in the source's bridge.json does not hold for the output, and is not kept. Converting the output "
+        f"to {'torch' if _home(origin) == 'torch' else 'JAX'} will not restore the old names and layouts without rules."
+    )
+    return replace(planned, notes=[*planned.notes, note])
 
 
 def _chained(first: Planned, second: Planned) -> list:

@@ -1,12 +1,15 @@
 """Matches names to rules, so that each tensor has exactly one, in both directions."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 from bridge.core.box import Shape
-from bridge.core.errors import BridgeError, Problems, closest, nearest
+from bridge.core.errors import BridgeError, Problems, closest
 from bridge.mapping.ends import End, Member, ends
 from bridge.mapping.moves import Move
+from bridge.mapping.patterns import numbered
 from bridge.mapping.rules import Rule
+from bridge.mapping.suggestions import Names, fitting_rules, one_sided
 
 
 class Matcher:
@@ -40,10 +43,35 @@ class Matcher:
     def gives(self, name: str) -> bool:
         return bool(self._matching(name, 1))
 
+    def rule_for(self, name: str) -> Rule | None:
+        """The first rule that takes `name`."""
+        return next((self._rules[number][0] for number, _ in self._matching(name, 0)), None)
+
     def targets_of(self, name: str) -> list[str]:
         """What `name` becomes, by the rules that make one tensor of it."""
         found = [(self._rules[number][2], values) for number, values in self._matching(name, 0)]
         return [target.pattern.format(values) for target, values in found if not target.own]
+
+    def made_from(self, sources: Iterable[str], targets: Iterable[str]) -> list[str]:
+        """Those of `targets` that one of `sources` would go into."""
+        moves = {move for name in sources for move in self._moves_of(name, 0)}
+        return [name for name in targets if moves.intersection(self._moves_of(name, 1))] if moves else []
+
+    def _moves_of(self, name: str, side: int) -> list[tuple]:
+        """The rule, and the values of the placeholders on both its sides, for each move that `name` could be in."""
+        moves = []
+        for number, values in self._matching(name, side):
+            own = self._rules[number][1:][side].own
+            moves.append((number, *sorted(pair for pair in values.items() if pair[0] not in own)))
+        return moves
+
+    def reversed(self) -> "Matcher":
+        """The same rules, facing the other way."""
+        other = copy.copy(self)
+        other.forward, other.failed = not self.forward, []
+        other._rules = [(rule, target, source) for rule, source, target in self._rules]
+        other._literal, other._general = self._literal[::-1], self._general[::-1]
+        return other
 
     def has_failed(self, name: str) -> bool:
         """Whether a move that would have made `name` is among the problems."""
@@ -59,10 +87,11 @@ class Matcher:
     ) -> list[Move]:
         """The moves for tensors of these `shapes`. `like` gives the targets' shapes, where they are known."""
         moves: dict[tuple, Move] = {}
-        for name in shapes:
-            found = self._matching(name, 0)
+        matching = {name: self._matching(name, 0) for name in shapes}
+        unmatched = self._unmatched([name for name, found in matching.items() if not found], shapes, like)
+        for name, found in matching.items():
             if len(found) != 1:
-                problems.add(name, self._clash(found, 0) if found else self._unmatched(name, shapes[name], like))
+                problems.add(name, self._clash(found, 0) if found else unmatched[name])
                 continue
             ((number, values),) = found
             rule, source, target = self._rules[number]
@@ -98,11 +127,25 @@ class Matcher:
                     problems.add(name, f"both {made[name]} and {move.name} would become it.")
         return [move for key, move in moves.items() if key not in unsolved]
 
-    def _unmatched(self, name: str, shape: Shape, like: Mapping[str, Shape]) -> str:
-        near = nearest(name, [source.pattern.text for _, source, _ in self._rules]).replace("is", "rule is", 1)
-        free = [other for other, found in like.items() if sorted(found) == sorted(shape) and not self.gives(other)]
-        if other := closest(name.replace(".", "/") if self.forward else name.replace("/", "."), free):
-            pair = (name, other) if self.forward else (other, name)
-            layout = ', "o i -> i o"' * (len(shape) == 2 and like[other] != shape)
-            return f'no rule matches. Rule("{pair[0]}", "{pair[1]}"{layout}) would fit its shape.'
-        return f"no rule matches. Add a Rule, a Skip, or a Tie if it is tied to another.{near}"
+    def _unmatched(
+        self, names: Sequence[str], shapes: Mapping[str, Shape], like: Mapping[str, Shape]
+    ) -> dict[str, str]:
+        """What to say of each of the `names` that no rule matches."""
+        if not names:
+            return {}
+        ours, theirs = (".", "/") if self.forward else ("/", ".")
+        free = [name for name in like if not self.gives(name)]
+        fitting = fitting_rules(Names(shapes, names, ours), Names(like, free, theirs))
+        patterns = [source.pattern.text for _, source, _ in self._rules]
+        hints: dict[str, str] = {}  # one for all layers, so that their lines fold
+        faults = {}
+        for name in names:
+            if name in fitting:
+                faults[name] = f"no rule matches. {fitting[name]}"
+                continue
+            if (outline := numbered(name)) not in hints:
+                close = closest(outline, patterns)
+                hints[outline] = f" The nearest rule is {close}." if close else ""
+            skip = one_sided("Skip", ours, name)
+            faults[name] = f"no rule matches. Add a Rule, a Tie if it is tied to another, or {skip}.{hints[outline]}"
+        return faults

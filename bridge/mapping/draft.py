@@ -8,8 +8,10 @@ import numpy as np
 from bridge.core import dtypes
 from bridge.core.elementwise import Cast, cast
 from bridge.core.errors import BridgeError, Problems
+from bridge.core.remedies import excluding, option
 from bridge.core.tensor import LazyTensor, Resident, roots
-from bridge.core.tree import Path, children, is_empty
+from bridge.core.text import folded_lines
+from bridge.core.tree import Path, children, dotted, is_empty
 from bridge.reports.results import Entry
 
 NUMBERS = (bool, int, float, np.generic)
@@ -86,13 +88,13 @@ class Draft:
             target, fault = natural, ""
             if isinstance(wanted, LazyTensor):
                 if wanted.shape != value.shape:
-                    return self._refuse(path, _shape_fault(source, value, wanted, details.get("layout", "")))
+                    return self._refuse(path, self._shape_fault(path, source, value, wanted, details.get("layout", "")))
                 target, details["sharding"] = wanted.dtype, wanted.sharding
                 if "c" in (natural.kind, target.kind) and natural.kind != target.kind:
                     return self._refuse(path, f"the source is {value!r}, and like is {wanted!r}.")
                 if not dtypes.holds_all(target, natural) and not (target == self.dtype and dtypes.is_float(natural)):
-                    remedy = f"Pass dtype={target} to round them" if dtypes.is_float(target) else "Skip it"
-                    fault = f"{name}: its {natural} values do not fit like's {target}. {remedy}, or widen like."
+                    remedy = self._narrowing_remedy(path, natural, target)
+                    fault = f"{name}: its {natural} values do not fit like's {target}. {remedy}"
             elif casts and self.dtype is not None:
                 target = self.dtype
             role = wanted.role if isinstance(wanted, LazyTensor) else value.role
@@ -107,6 +109,27 @@ class Draft:
         self.values[path] = value
         self.entries.append(entry(source, name, status, value, **details))
         return None
+
+    def _excluding(self, path: Path) -> str:
+        """The end of a sentence that says how to do without the source of `path`, if it has one."""
+        if path not in self.sources:
+            return "."
+        return f", or leave it out with {excluding(*folded_lines(map(dotted, self.sources[path])))}."
+
+    def _narrowing_remedy(self, path: Path, source: np.dtype, target: np.dtype) -> str:
+        if dtypes.is_float(source) and dtypes.is_float(target):
+            return f"Pass {option('dtype', dtypes.name_of(target))} to round them, or widen like."
+        return f"Widen like{self._excluding(path)}"
+
+    def _shape_fault(self, path: Path, source: str | None, value: LazyTensor, wanted: LazyTensor, layout: str) -> str:
+        remedy = "Correct like"
+        if layout:
+            remedy = f'Check the layout "{layout}"'
+        elif len(value.shape) == 2 and value.shape == wanted.shape[::-1]:
+            return f'the source ({source}) is {value.shape}, the template {wanted.shape}. Add the layout "o i -> i o".'
+        elif value.box.size == wanted.box.size:
+            remedy = "Give a Rule with a layout"
+        return f"the source ({source}) is {value.shape}, the template {wanted.shape}. {remedy}{self._excluding(path)}"
 
     def warn(self, note: str) -> None:
         self.notes[note] = None
@@ -147,12 +170,3 @@ class Draft:
     def open_places(self) -> Iterable[tuple[Path, Any]]:
         taken = self.values.keys() | self.failed
         return [(path, leaf) for path, leaf in (self.like or {}).items() if path not in taken]
-
-
-def _shape_fault(source: str | None, value: LazyTensor, wanted: LazyTensor, layout: str) -> str:
-    fault = f"the source ({source}) is {value.shape}, the template {wanted.shape}."
-    if layout:
-        return f'{fault} Check the layout "{layout}".'
-    if len(value.shape) == 2 and value.shape == wanted.shape[::-1]:
-        return f'{fault} Add the layout "o i -> i o".'
-    return f"{fault} Give a Rule with a layout." if value.box.size == wanted.box.size else fault

@@ -10,8 +10,10 @@ from bridge.core.tree import Index, Path, branch, children, dotted, is_empty, re
 from bridge.core.values import Refused
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import has_value
+from bridge.mapping.optimizers import optax_form
 from bridge.mapping.rules import Skip
 from bridge.mapping.sections import Side
+from bridge.mapping.suggestions import one_sided
 
 
 def _spellings(side: Side, path: Path) -> list[object]:
@@ -79,11 +81,15 @@ def _without_place(crossing: Crossing, path: Path, in_model: bool) -> None:
         draft.homeless += [name] * (not is_empty(leaf))
     elif in_model:
         near = nearest(name, [target.name(path) for path, _ in draft.open_places()])
-        draft.problems.add(name, f"like has no place for it. Add a Rule or a Skip, or exclude it.{near}")
+        draft.problems.add(
+            name, f"like has no place for it. Add a Rule, or leave it out with {excluding(dotted(path))}.{near}"
+        )
     elif target.torch_optimizers or target.optax is not None:
-        draft.problems.add(name, "like's optimizer has no place for it. Skip it, or exclude it.")
+        draft.problems.add(name, f"like's optimizer has no place for it. Leave it out with {excluding(dotted(path))}.")
     else:
-        section = dotted(source.optax or source.torch_optimizers[0])
+        roots = [*source.torch_optimizers, source.optax or ()]
+        root = next(root for root in roots if path[: len(root)] == root)
+        section = dotted(root or path[:1])
         draft.problems.add(section, f"like has no optimizer. Give it one, or leave this out with {excluding(section)}.")
 
 
@@ -111,14 +117,20 @@ def fill_from_like(crossing: Crossing) -> None:
     keeps_plain = not (crossing.forward or crossing.by_name)
     assert target
     in_model = target.names()
+    model = {path: name for name, path in target.model.items()}
+    slot_names = dict(crossing.slot_names)
+    if target.optax is not None:
+        slot_names |= {slot.path: slot.name for slot in optax_form.read(target).slots}
     sources = [crossing.source.name(path) for path in crossing.source.leaves]
     for path, leaf in draft.open_places():
         name = target.name(path)
-        statement = crossing.statement(target, [name, in_model.get(path) or crossing.slot_names.get(path, "")])
+        statement = crossing.statement(target, [name, in_model.get(path) or slot_names.get(path, "")])
         is_free = is_empty(leaf) or (keeps_plain and not isinstance(leaf, LazyTensor))
         if isinstance(leaf, Refused):
             if not isinstance(statement, Skip):
-                draft.problems.add(name, f"like's entry {leaf.reason}. Skip it.")
+                draft.problems.add(
+                    name, f"like's entry {leaf.reason}. Add {one_sided('Skip', target.separator, name)}."
+                )
         elif has_value(leaf) and (statement or is_free or undoing or crossing.request.lenient):
             draft.keep(path, statement.reason if statement else "")
         elif isinstance(statement, Skip) or (statement and undoing):
@@ -129,9 +141,7 @@ def fill_from_like(crossing: Crossing) -> None:
                 "a Keep takes its value from like, where it is abstract. Give it a value there, or take it out.",
             )
         elif not crossing.matcher.has_failed(in_model.get(path) or crossing.slot_names.get(path, "")):
-            word = "jax" if target.separator == "/" else "torch"
+            kind = "Keep" if has_value(leaf) else "Skip"  # a Keep needs a value to keep
+            remedy = one_sided(kind, target.separator, model.get(path, name))
             near = nearest(name.replace(target.separator, crossing.source.separator), sources)
-            draft.problems.add(
-                name,
-                f'like has it, and nothing fills it. Add a Rule, or Keep({word}="{in_model.get(path, name)}").{near}',
-            )
+            draft.problems.add(name, f"like has it, and nothing fills it. Add a Rule, or {remedy}.{near}")

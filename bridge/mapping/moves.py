@@ -9,6 +9,7 @@ from bridge.core import dtypes
 from bridge.core.box import Box, Shape
 from bridge.core.elementwise import Computed, widened
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import option
 from bridge.core.tensor import LazyTensor, filled
 from bridge.core.views import Flipped, Joined, Merged, Sliced, Split, reshaped, transposed
 from bridge.mapping import layouts
@@ -92,7 +93,8 @@ class Move:
             if tensors[name].shape != shape:
                 raise BridgeError(f"it has the shape {tensors[name].shape}, and its parameter {shape}.")
         if len({tensors[name].dtype for name in self.sources.values()}) > 1:
-            raise BridgeError("tensors of different dtypes cannot be stacked. Convert with dtype first.")
+            remedy = f"First make a copy with {option('dtype', 'float32')} and no rules, and convert that."
+            raise BridgeError(f"tensors of different dtypes cannot be stacked. {remedy}")
         axes = layouts.names(self._factored(self.source))
         whole = self._stacked(tensors, axes, ())
         if self.rule.flip:

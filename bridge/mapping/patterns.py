@@ -1,11 +1,19 @@
 """Names with placeholders, such as `layers.{n}.weight`, that both match and produce names."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 
 from bridge.core.errors import BridgeError
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)(\*?)\}")
+INDEX = re.compile(r"(?<![A-Za-z0-9])\d+(?![A-Za-z0-9])")
+
+
+def numbered(name: str) -> str:
+    """`name`, with a placeholder for each index in it: {n}, {n1} and so on."""
+    numbers = itertools.count()
+    return INDEX.sub(lambda _: f"{{n{next(numbers) or ''}}}", name)
 
 
 def placeholders(text: str) -> dict[str, bool]:

@@ -9,16 +9,17 @@ from typing import Any
 from bridge.core import dtypes
 from bridge.core.remedies import excluding, option
 from bridge.core.tensor import Abstract, LazyTensor
-from bridge.core.text import folded_lines
+from bridge.core.text import folded_lines, listed
 from bridge.core.tree import DROP, Path, dotted, flatten, is_empty, nest, walk
 from bridge.core.values import Refused
+from bridge.mapping import exclusions
 from bridge.mapping.attempts import attempts
 from bridge.mapping.casts import Roles
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.draft import entry
 from bridge.mapping.origin import Origin
 from bridge.mapping.request import NO_LIKE, Request
-from bridge.mapping.rules import as_data, from_data
+from bridge.mapping.rules import as_data
 from bridge.reports.results import Entry
 
 
@@ -40,30 +41,55 @@ class Planned:
         return f"Leave it out with {excluding(*folded_lines(map(dotted, self.sources[path])))}."
 
 
-def undo(tree: Any, origin: Origin, lr: Any = None) -> Planned:
-    """The source that `tree` was converted from."""
-    forward = origin.direction == "to_torch"
-    return make_plan(
-        tree, Request(forward, like=origin.tree, rules=from_data(origin.rules), lr=lr, sizes=origin.sizes, undoing=True)
-    )
-
-
-def make_plan(tree: Any, request: Request) -> Planned:
-    """Raises with every problem at once."""
-    if request.dtype is not None or request.like is not NO_LIKE:
-        request = replace(request, roles=Roles.of(flatten(tree), request.selection.dotted_prefix))
-    tree, left_out, notes = request.selection.apply(tree)
+def _tried(tree: Any, request: Request) -> list[Crossing]:
+    """The attempts, up to the first that has no problems."""
     tried = []
     for crossing in attempts(tree, request):
         request.selection.check(tree, crossing.draft.problems, ignore=crossing.skipped)
         tried.append(crossing)
         if not crossing.draft.problems:
             break
-    else:  # the reading that got furthest is the one that the user meant
-        crossing = max(tried, key=lambda attempt: (attempt.draft.placed, -len(attempt.draft.problems)))
+    return tried
+
+
+def _best(tried: Sequence[Crossing]) -> Crossing:
+    """Where all fail, the reading that got furthest is the one that the user meant."""
+    if not tried[-1].draft.problems:
+        return tried[-1]
+    return max(tried, key=lambda attempt: (attempt.draft.placed, -len(attempt.draft.problems)))
+
+
+def best_attempt(tree: Any, request: Request) -> Crossing:
+    return _best(_tried(tree, request))
+
+
+def _past_exclusions(whole: Any, tree: Any, request: Request) -> Crossing:
+    """The best attempt at the selected `tree`. If `like` misses what was excluded from the `whole`, it does without."""
+    tried = _tried(tree, request)
+    if not tried[-1].draft.problems or not request.selection.exclude:
+        return _best(tried)
+    unexcluded, _, _ = replace(request.selection, exclude=()).apply(whole)
+    for failed in list(tried):
+        if relaxed := exclusions.relaxed(failed, unexcluded):
+            tried += _tried(tree, relaxed)
+            if not tried[-1].draft.problems:
+                break
+    return _best(tried)
+
+
+def make_plan(tree: Any, request: Request) -> Planned:
+    """Raises with every problem at once."""
+    if request.dtype is not None or request.like is not NO_LIKE:
+        request = replace(request, roles=Roles.of(flatten(tree), request.selection.dotted_prefix))
+    elsewhere = list(request.earlier_names)
+    if request.selection.exclude and request.like is not NO_LIKE:
+        elsewhere += map(dotted, flatten(request.like))
+    selected, left_out, notes = request.selection.apply(tree, elsewhere)
+    crossing = _past_exclusions(tree, selected, request)
     draft = crossing.draft
     if not draft.problems:
-        _check_dtype(crossing)
+        if not request.undoing:
+            _check_dtype(crossing)
         draft.probe()
     draft.problems.raise_any()
 
@@ -71,8 +97,9 @@ def make_plan(tree: Any, request: Request) -> Planned:
         entry(name, None, "skipped", leaf, note="not selected") for name, leaf in left_out.items() if not is_empty(leaf)
     ]
     if homeless := [name for name in draft.homeless if "param_groups" not in name]:
-        more = f" and {len(homeless) - 4} more" * (len(homeless) > 4)
-        notes.append(f"The destination has no place for {', '.join(homeless[:4])}{more}.")
+        notes.append(f"The destination has no place for {listed(folded_lines(homeless), 4)}.")
+    if not request.undoing:
+        notes += exclusions.notes(draft)
     notes += crossing.casts.notes(draft.values, draft.sources)
     if crossing.stays_flat and crossing.source.torch_optimizers:
         notes.append("The optimizer's state is renamed with the model, but its param_groups still list the old names.")

@@ -1,6 +1,6 @@
 """All that the planner is told, apart from the source."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,4 +27,5 @@ class Request:
     lenient: bool = False  # what has no source keeps its value in `like`, as under allow_partial_load
     undoing: bool = False  # `like` is the origin in bridge.json
     within_torch: bool = False  # both ends are torch's, and no direction is given, so rules may be mere renames
+    earlier_names: Sequence[str] = ()  # what entries were called around an undo, which `exclude` may also mean
     roles: Roles = field(default_factory=Roles)  # the planner finds these itself

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bridge.core.errors import BridgeError
-from bridge.core.remedies import option
+from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Path, branch, children, flatten, slashed
+from bridge.core.tree import Path, branch, children, dotted, flatten, slashed
 from bridge.core.values import Refused
 from bridge.mapping.rules import Sections
 
@@ -40,6 +40,10 @@ class Side:
 
     def name(self, path: Path) -> str:
         return self.separator.join(map(str, self.bare(path)))
+
+    def is_optax_step(self, path: Path) -> bool:
+        """Whether this is the step of a TrainState or an nnx.Optimizer, which lies beside the optimizer's state."""
+        return self.optax is not None and self.bare(path) == (*self.optax[:-1], "step")
 
     def in_optimizer(self, path: Path) -> bool:
         roots = [*self.torch_optimizers, *([] if self.optax is None else [self.optax])]
@@ -175,9 +179,10 @@ def _roots(tree: Any, leaves: Mapping[Path, Any], optimizers: Sequence[Path], op
         branches = {path[: len(holder) + 1] for path in leaves}
         found = [(*holder, key) for key in _MODEL_KEYS if _has(tree, holder, key) and (*holder, key) in branches]
         if len(found) > 1:
+            first, second = slashed(found[0]), slashed(found[1])
             raise BridgeError(
-                f"Both {slashed(found[0])} and {slashed(found[1])} could be the model. "
-                f"Give Sections, or {option('subtree', slashed(found[0]))}."
+                f'Both {first} and {second} could be the model. Say which, as in Sections(model=("{first}", "{first}")), '
+                f"or leave one out, as in {excluding(dotted(found[1]))}."
             )
         if found:
             if optimizers or optax:
@@ -199,13 +204,12 @@ def _collection_readings(tree: Any, root: Path, trained: bool, stated: bool) -> 
 
 
 def _name_model(side: Side, paths: Collection[Path], collections: set[str], takes: Callable[[str], bool]) -> None:
-    holder = None if side.optax is None else side.optax[:-1]
     for path in paths:
         leaf = side.leaves[path]
         inner = path[len(side.root) :]
         if path[: len(side.root)] != side.root or not isinstance(leaf, LazyTensor | Refused) or side.in_optimizer(path):
             continue
-        if side.bare(path)[:-1] == holder and side.bare(path)[-1] == "step":
+        if side.is_optax_step(path):
             continue
         if not side.root and side.torch_optimizers and inner[0] in _BESIDE_THE_MODEL:
             continue
@@ -217,4 +221,4 @@ def _name_model(side: Side, paths: Collection[Path], collections: set[str], take
             side.boxed.discard(path)
         name = side.separator.join(map(str, inner[: -1 if path in side.boxed else None]))
         if side.model.setdefault(name, path) != path:
-            raise BridgeError(f"Two of the model's entries are both called {name}. Exclude one of them.")
+            raise BridgeError(f"Two of the model's entries are both called {name}. Rename one, or exclude them.")

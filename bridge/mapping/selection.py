@@ -1,11 +1,11 @@
 """Which entries of a source take part."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bridge.core.errors import BridgeError, Problems, nearest
-from bridge.core.globs import matches
+from bridge.core.globs import glob_for, matches
 from bridge.core.remedies import excluding, option
 from bridge.core.tree import DROP, Path, children, dotted, flatten, walk
 from bridge.core.values import Refused
@@ -13,6 +13,10 @@ from bridge.core.values import Refused
 
 def globs(given: str | Iterable[str] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def without(tree: Any, paths: Collection[Path]) -> Any:
+    return walk(lambda path, leaf: DROP if path in paths else leaf, tree)
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,20 @@ class Selection:
         included = not self.include or any(matches(name, self.include) for name in names)
         return included and not any(matches(name, self.exclude) for name in names)
 
-    def apply(self, tree: Any) -> tuple[Any, dict[str, Any], list[str]]:
-        """The selected tree, the entries that were left out, and remarks."""
+    def takes(self, name: str) -> bool:
+        """Whether the entry with this whole name is both in the subtree and wanted."""
+        return f"{name}.".startswith(self.dotted_prefix) and self.wants(name)
+
+    def idle_excludes(self, names: Iterable[str]) -> list[str]:
+        """The `exclude` globs that match none of these whole names."""
+        return self._idle(self.exclude, names)
+
+    def _idle(self, globs: Sequence[str], names: Iterable[str]) -> list[str]:
+        aliases = [alias for name in names for alias in self._names(name)] if globs else []
+        return [glob for glob in globs if not any(matches(alias, [glob]) for alias in aliases)]
+
+    def apply(self, tree: Any, elsewhere: Iterable[str] = ()) -> tuple[Any, dict[str, Any], list[str]]:
+        """The selected tree, the entries that were left out, and notes. `exclude` may also mean names `elsewhere`."""
         everything = {dotted(path): leaf for path, leaf in flatten(tree).items()}
         prefix: Path = ()
         if self._prefix:
@@ -59,15 +75,15 @@ class Selection:
             return leaf
 
         tree = walk(choose, tree)
-        names = [alias for name in everything for alias in self._names(name)]
-        idle = [glob for glob in (*self.include, *self.exclude) if not any(matches(name, [glob]) for name in names)]
-        for glob in idle:
-            if glob in self.include:
-                raise BridgeError(f"{option('include', glob)} matches nothing.{nearest(glob, everything)}")
-        if everything and not kept:
-            raise BridgeError(f"The selection leaves nothing. Loosen {option('include')} or {option('exclude')}.")
+        inside = [name for name in everything if f"{name}.".startswith(self.dotted_prefix)]
+        idle = [("include", glob) for glob in self._idle(self.include, inside)]
+        idle += [("exclude", glob) for glob in self.idle_excludes([*everything, *elsewhere])]
+        notes = [f"{option(word, glob)} matches nothing.{nearest(glob, inside)}" for word, glob in idle]
+        if not kept and (everything or self.include):
+            advice = f"Loosen {option('include')} or {option('exclude')}."
+            raise BridgeError(" ".join(["The selection leaves nothing.", *(notes or [advice])]))
         left = {name: leaf for name, leaf in everything.items() if name not in kept}
-        return tree, left, [f"{option('exclude', glob)} matches nothing." for glob in idle]
+        return tree, left, notes
 
     def check(self, tree: Any, problems: Problems, ignore: Iterable[Path] = ()) -> None:
         """Name each selected entry that cannot be converted, with the option that gets past it."""
@@ -89,7 +105,7 @@ def _descend(tree: Any, subtree: str, names: list[str]) -> tuple[Any, Path]:
             if flat:
                 raise BridgeError(
                     f"{option('subtree', subtree)} names both a branch and a prefix of keys. "
-                    f"Use {option('include', subtree)}."
+                    f"Use {option('include', glob_for(subtree.replace('/', '.')))}."
                 )
             tree, rest = pairs[step], rest[len(step) + 1 :]
             path.append(step)

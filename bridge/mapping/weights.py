@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from bridge.core.box import Shape
 from bridge.core.elementwise import Agreeing
 from bridge.core.errors import nearest
+from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Path
+from bridge.core.text import folded_lines
+from bridge.core.tree import Path, dotted
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.optimizers import masters
 from bridge.mapping.optimizers.algorithms import MASTER
 from bridge.mapping.optimizers.torch_form import TorchState
 from bridge.mapping.rules import Rule, Tie, of_kind
 from bridge.mapping.sections import Side, root_and_prefix
+from bridge.mapping.suggestions import one_sided
 
 
 def bind_model(crossing: Crossing, optimizer: TorchState) -> dict[str, LazyTensor]:
@@ -47,7 +50,8 @@ def plan_model(crossing: Crossing, optimizer: TorchState) -> None:
         sources = [source.model[origin] for origin in moved.sources]
         if (path := places.find(name)) is None:
             others = [other for other in wanted if other not in made]
-            fault = f"like has no {name}. Correct its rule, or Skip it.{nearest(name, others)}"
+            remedy = excluding(*folded_lines(map(dotted, sources)))
+            fault = f"like has no {name}. Correct its rule, or leave it out with {remedy}.{nearest(name, others)}"
             draft.problems.add(source.name(sources[0]), fault)
             continue
         master = optimizer.parameters[name].slots.get(MASTER) if name in optimizer.parameters else None
@@ -148,6 +152,6 @@ def _prefer_masters(crossing: Crossing, tensors: dict[str, LazyTensor], optimize
                 crossing.draft.drop(path, label, master, "derived", "gives the parameter its float32 value")
             else:
                 crossing.draft.used.add(path)
-                crossing.draft.problems.add(
-                    label, "like's parameter is too narrow for it. Make that float32, or Skip this."
-                )
+                skip = one_sided("Skip", crossing.source.separator, label)
+                fault = f"like's parameter is too narrow for it. Make that float32, or add {skip}."
+                crossing.draft.problems.add(label, fault)
