@@ -148,7 +148,7 @@ def plan(
     opened, template, _ = _open(source, like)
     format = format_for(opened, template, to)
     planned = plan_for(
-        opened, side_of(format), template, Options(rules, direction, lr, subtree, include, exclude, dtype)
+        opened, side_of(format), template, Options(rules, direction, lr, subtree, include, exclude, dtype), written=True
     )
     if opened.checkpoint:
         storable(planned.tree, format)

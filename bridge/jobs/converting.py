@@ -46,7 +46,7 @@ class Conversion:
         def plan() -> Prepared:
             options = replace(self.options, rules=collect(self.options.rules))
             destination = Destination.of(self.destination, source, like, self.to, self.step, self.item)
-            planned = plan_for(source, side_of(destination.format), like, options)
+            planned = plan_for(source, side_of(destination.format), like, options, written=True)
             offset = sections_of(options.rules).step_offset
             if None not in (offset, planned.count, self.step) and self.step != (
                 number := (planned.count or 0) + (offset or 0)
