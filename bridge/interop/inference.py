@@ -9,10 +9,11 @@ import numpy as np
 from torch import nn
 
 from bridge.core.box import Shape
-from bridge.core.errors import BridgeError, InvalidType, Problems, nearest
+from bridge.core.errors import BridgeError, InvalidType, Problems, nearest, warn
 from bridge.core.team import Team
 from bridge.core.tensor import Abstract
 from bridge.core.tree import is_instance, slashed
+from bridge.interop import siblings
 from bridge.interop.layers import Counterpart, leaf_for
 from bridge.jobs.sources import open_source
 from bridge.mapping import weights
@@ -20,13 +21,11 @@ from bridge.mapping.attempts import sides
 from bridge.mapping.binding import Matcher
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.optimizers.torch_form import TorchState
-from bridge.mapping.patterns import Pattern, placeholders
+from bridge.mapping.patterns import INDEX, Pattern, numbered, placeholders
 from bridge.mapping.request import Request
-from bridge.mapping.rules import Keep, Rule, Rules, Tie, collect, of_kind
+from bridge.mapping.rules import Keep, Rule, Rules, Sections, Tie, collect, of_kind, sections_of
 from bridge.mapping.sections import Side
 from bridge.pytorch import names
-
-_INDEX = re.compile(r"(?<![A-Za-z0-9])\d+(?![A-Za-z0-9])")
 
 
 def infer_rules(
@@ -37,25 +36,68 @@ def infer_rules(
     rules: Any = (),
     transpose_kernel: bool | None = None,
 ) -> Rules:
-    """The rules between a torch module, which may be meta or wrapped, and an NNX module or Linen variables.
+    """The rules between two models: modules are paired by name, and layouts come from their types.
 
-    `hints` rename runs of segments in torch's module names, as in `{"self_attn": "attention", "h.{n}": "block_{n}"}`.
-    A hint that drops its placeholder stacks those layers on axis 0. Your own `rules` win, and are part of the result.
-    `transpose_kernel` is that of Linen's ConvTranspose layers. What is not settled is refused, all at once.
+    Where a shape fits two layouts, and your rules give layers of the same type the other one, a warning names it.
+
+    Args:
+        torch_module: The torch model, which may be meta or wrapped.
+        flax_model: An NNX module, which may be abstract, or Linen's variables.
+        hints: Renames runs of segments in torch's module names, as in `{"self_attn": "attention", "h.{n}":
+            "block_{n}"}`. A hint that drops its placeholder stacks those layers on axis 0.
+        rules: Your own rules, which win.
+        transpose_kernel: That of Linen's ConvTranspose layers.
+
+    Returns:
+        Your own rules, and then the inferred ones.
+
+    Raises:
+        BridgeError: With every tensor whose rule is not settled.
     """
     if not isinstance(torch_module, nn.Module):
         raise InvalidType(
             f"infer_rules takes layouts from the types of a torch.nn.Module, and got a {type(torch_module).__name__}."
         )
     own = collect(rules)
+    errors = []
+    for target, stated in _readings(flax_model, own):
+        pairing = _Pairing(torch_module, flax_model, target, hints or {}, transpose_kernel)
+        try:
+            result, doubts = _infer(torch_module, pairing, target, Rules([*own, *stated]))
+        except BridgeError as error:
+            errors.append(error)
+            continue
+        for doubt in doubts:
+            warn(doubt)
+        return result
+    raise errors[0]
+
+
+def _readings(flax_model: Any, own: Rules) -> list[tuple[Side, list[Sections]]]:
+    """The ways to read the Flax model, likeliest first, each with the Sections that a plan would need to find it.
+
+    A key such as "model" or "params" may be a section or the model's own first level.
+    """
     tree = open_source(flax_model, Team(), "Flax model").tree
-    readings = sides(tree, True, Request(rules=own))
-    target = readings[-1] if is_instance(flax_model, "flax.nnx", "Module") else readings[0]
-    shapes, aliases = names.tensors(torch_module)
+    stated = []
+    try:
+        found = sides(tree, True, Request(rules=own))
+    except BridgeError:  # it has several such keys
+        if sections_of(own).model:
+            raise
+        stated = [Sections(model=("", ""))]
+        found = sides(tree, True, Request(rules=Rules([*own, *stated])))
+    if is_instance(flax_model, "flax.nnx", "Module"):
+        found.sort(key=lambda side: (side.collections, len(side.root)))
+    return [(side, stated) for side in found]
+
+
+def _infer(module: nn.Module, pairing: "_Pairing", target: Side, own: Rules) -> tuple[Rules, list[str]]:
+    """The rules for one reading of the Flax model, and what is doubtful about them."""
+    shapes, aliases = names.tensors(module)
     source = sides({name: Abstract(shape, np.dtype(np.float32)) for name, shape in shapes.items()}, False, Request())[0]
     covered = Crossing(source, target, Request(rules=own))
     matcher, tied = Matcher(of_kind(own, Rule), True, target.collections), {tie.torch for tie in of_kind(own, Tie)}
-    pairing = _Pairing(torch_module, flax_model, target, hints or {}, transpose_kernel)
 
     found: dict[str, Any] = {}
     faults: dict[str, str] = {}
@@ -75,14 +117,21 @@ def infer_rules(
         else:
             problems.add(name, fault)
     problems.raise_any("No rules were inferred.")
+
+    layers = []
+    for name, shape in shapes.items():
+        if isinstance(rule := found.get(name) or matcher.rule_for(name), Rule):
+            is_open = name in found and not pairing.has_stock_layer(rule)
+            layers.append(siblings.Weight(name, shape, pairing.type_of(name), rule, name not in found, is_open))
+    revised, doubts = siblings.weigh(layers)
     random = [
         Keep(jax=path, reason="random state")
         for path in pairing.random_state()
         if not covered.statement(target, [path])
     ]
-    result = Rules([*own, *_folded(found, shapes, target.model), *random])
+    result = Rules([*own, *_folded(found | revised, shapes, target.model), *random])
     _check(source, target, result)
-    return result
+    return result, doubts
 
 
 def _tokens(name: str) -> tuple[str, ...]:
@@ -123,6 +172,15 @@ class _Pairing:
     def random_state(self) -> list[str]:
         found = (path for path, node in self._nodes.items() if is_instance(node, "flax.nnx", "RngState"))
         return list(dict.fromkeys(path.rpartition("/")[0] or path for path in found))
+
+    def type_of(self, name: str) -> type:
+        """The type of the torch layer that has the tensor `name`."""
+        return type(self._modules[name.rpartition(".")[0]])
+
+    def has_stock_layer(self, rule: Rule) -> bool:
+        """Whether `rule` leads to one of NNX's own layers, whose layout is not in doubt."""
+        layer = self._nodes.get(rule.jax.rpartition("/")[0])
+        return type(layer).__module__.startswith("flax.nnx.nn.")
 
     def _hinted(self, name: str) -> tuple[str, str, list[str]]:
         """The Flax name for a module; its own name with placeholders where layers are stacked; and those."""
@@ -181,8 +239,8 @@ def _folded(found: Mapping[str, Any], torch_names: Iterable[str], jax_names: Ite
     families: dict[str, tuple[Any, dict[str, Any]]] = {}
     for statement in found.values():
         general = statement
-        if isinstance(statement, Rule) and _INDEX.findall(statement.torch) == _INDEX.findall(statement.jax):
-            general = replace(statement, torch=_numbered(statement.torch), jax=_numbered(statement.jax))
+        if isinstance(statement, Rule) and INDEX.findall(statement.torch) == INDEX.findall(statement.jax):
+            general = replace(statement, torch=numbered(statement.torch), jax=numbered(statement.jax))
         families.setdefault(repr(general), (general, {}))[1][repr(statement)] = statement
     result = []
     for general, members in families.values():
@@ -194,11 +252,6 @@ def _folded(found: Mapping[str, Any], torch_names: Iterable[str], jax_names: Ite
                 continue
         result += members.values()
     return result
-
-
-def _numbered(name: str) -> str:
-    numbers = iter(range(100))
-    return _INDEX.sub(lambda _: f"{{n{next(numbers) or ''}}}", name)
 
 
 def _check(source: Side, target: Side, rules: Rules) -> None:

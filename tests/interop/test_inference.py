@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 import bridge
 from bridge import Keep, Rule, Skip
+from tests.mapping.remedies import quiet, statements
 from tests.support import ranks, stock, training
 
 EPS = {"epsilon": 1e-5}
@@ -235,3 +236,76 @@ def test_a_sharded_nnx_module_and_a_linen_train_state(tmp_path):
         assert type(result) is TrainState and result.step == 1 == result.opt_state[0].count
         assert stock.same_bits(result.opt_state[0].mu["kernel"].value, optimizer.state[layer.weight]["exp_avg"].T)
     stock.assert_identical(bridge.to_torch(tmp_path / "out"), source)
+
+
+@pytest.mark.parametrize("form", ["nnx", "state", "linen"])
+@pytest.mark.parametrize(
+    "levels", [["model"], ["model", "head"], ["params"], ["params", "head"], ["module", "head"], ["model", "module"]]
+)
+def test_a_first_level_may_be_called_as_a_section_is(levels, form):
+    theirs = randomised(nn.ModuleDict({level: nn.ModuleDict({"fc": nn.Linear(3, 3)}) for level in levels}))
+    ours = nnx.Dict({level: nnx.Dict(fc=nnx.Linear(3, 3, rngs=nnx.Rngs(0))) for level in levels})
+    like = {"nnx": ours, "state": nnx.state(ours), "linen": {"params": nnx.to_pure_dict(nnx.state(ours))}}[form]
+    rules = bridge.infer_rules(theirs, like)
+    with quiet():
+        result = bridge.to_jax(theirs.state_dict(), like=like, rules=rules)
+        stock.assert_same_tensors(bridge.to_torch(result, like=theirs.state_dict(), rules=rules), theirs.state_dict())
+    nnx.update(
+        ours, {"nnx": nnx.state, "state": lambda state: state, "linen": lambda tree: tree["params"]}[form](result)
+    )
+    x = torch.randn(3)
+    for level in levels:
+        assert np.allclose(ours[level].fc(x.numpy()), theirs[level].fc(x), atol=1e-5)
+
+
+def variables(**shapes):
+    return {"params": {name: {"kernel": jnp.ones(shape)} for name, shape in shapes.items()}}
+
+
+def linears(**sizes):
+    return randomised(nn.ModuleDict({name: nn.Linear(*pair, bias=False) for name, pair in sizes.items()}))
+
+
+AS_IN_TORCH = Rule("wide.weight", "wide/kernel")
+
+
+def test_a_square_matrix_follows_its_oblong_siblings():
+    theirs, like = linears(wide=(2, 6), square=(2, 2)), variables(wide=(6, 2), square=(2, 2))
+    with pytest.warns(UserWarning, match="square.weight fits two layouts.*That one is taken") as caught:
+        rules = bridge.infer_rules(theirs, like, rules=[AS_IN_TORCH])
+    result = bridge.to_jax(theirs.state_dict(), like=like, rules=rules)
+    assert stock.same_bits(result["params"]["square"]["kernel"], theirs.square.weight)
+    with quiet():
+        rules = bridge.infer_rules(theirs, like, rules=[AS_IN_TORCH, *statements(str(caught[0].message), "Rule")])
+    result = bridge.to_jax(theirs.state_dict(), like=like, rules=rules)
+    assert stock.same_bits(result["params"]["square"]["kernel"], theirs.square.weight.T)
+
+
+@pytest.mark.parametrize("wide", [{"wide": (2, 6), "usual": (2, 5)}, {"wide": (2, 2)}])
+def test_a_square_matrix_is_named_where_the_evidence_is_divided_or_weak(wide):
+    theirs = linears(square=(2, 2), **wide)
+    like = variables(square=(2, 2), **wide | {"wide": wide["wide"][::-1]})
+    with pytest.warns(UserWarning, match="square.weight fits two layouts.*The usual one is taken"):
+        rules = bridge.infer_rules(theirs, like, rules=[AS_IN_TORCH])
+    assert Rule("square.weight", "square/kernel", "o i -> i o") in rules
+
+
+def test_stacked_square_matrices_follow_their_siblings_too():
+    theirs = nn.ModuleDict({"wide": nn.Linear(2, 6, bias=False)})
+    theirs["h"] = nn.ModuleList(nn.Linear(2, 2, bias=False) for _ in range(3))
+    like = variables(wide=(6, 2), h=(3, 2, 2))
+    with pytest.warns(UserWarning, match=r"h\.{0\.\.2}\.weight"):
+        rules = bridge.infer_rules(randomised(theirs), like, hints={"h.{n}": "h"}, rules=[AS_IN_TORCH])
+    result = bridge.to_jax(theirs.state_dict(), like=like, rules=rules)
+    assert stock.same_bits(result["params"]["h"]["kernel"][1], theirs.h[1].weight)
+
+
+def test_a_square_matrix_is_not_doubted_without_cause():
+    theirs = linears(wide=(2, 6), square=(2, 2))
+    stock_layer = nnx.Dict(
+        wide=nnx.Dict(kernel=nnx.Param(jnp.ones((6, 2)))), square=nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
+    )
+    agreeing = Rule("wide.weight", "wide/kernel", "a b -> b a")
+    for like, own in ((stock_layer, AS_IN_TORCH), (variables(wide=(2, 6), square=(2, 2)), agreeing)):
+        with quiet():
+            assert Rule("square.weight", "square/kernel", "o i -> i o") in bridge.infer_rules(theirs, like, rules=[own])
