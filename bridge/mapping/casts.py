@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from bridge.core import dtypes
@@ -31,9 +32,9 @@ class Roles:
     prefix: str = ""  # what `subtree` takes off the names
 
     @classmethod
-    def of(cls, leaves: Mapping[Path, Any], prefix: str) -> "Roles":
+    def of(cls, leaves: Mapping[Path, Any], prefix: str, with_moments: bool) -> "Roles":
         named = {dotted(_unboxed(path)): leaf for path, leaf in leaves.items()}
-        return cls(moments_among(named), scales_among(named), prefix)
+        return cls(moments_among(named) if with_moments else (), scales_among(named), prefix)
 
     def name(self, path: Path) -> str:
         return self.prefix + dotted(_unboxed(path))
@@ -50,13 +51,25 @@ class CastPolicy:
         self._source, self._roles = source, roles
         self._scales = {scale for scales in roles.scales.values() for scale in scales}
         self._is_known_model = has_rules or bool(source.root) or source.collections
-        arrays = [path for path, leaf in source.leaves.items() if isinstance(leaf, LazyTensor) and leaf.shape]
-        self._dicts_with_arrays = {path[:-1] for path in arrays}
-        self._layers_with_arrays = {dotted(source.bare(path)).rpartition(".")[0] for path in arrays} - {""}
         self._spared_scales: set[str] = set()
         self._spared_scalars: list[str] = []
         self._cast_scalars: list[str] = []
         self.has_spared = False
+
+    @cached_property
+    def _arrays(self) -> list[Path]:
+        return [path for path, leaf in self._source.leaves.items() if isinstance(leaf, LazyTensor) and leaf.shape]
+
+    @cached_property
+    def _dicts_with_arrays(self) -> set[Path]:
+        return {path[:-1] for path in self._arrays}
+
+    @cached_property
+    def _layers_with_arrays(self) -> set[str]:
+        return {self._layer(path) for path in self._arrays} - {""}
+
+    def _layer(self, path: Path) -> str:
+        return dotted(self._source.bare(path)).rpartition(".")[0]
 
     def applies_to(self, path: Path) -> bool:
         """Whether to cast the floating-point tensor that the source has at `path`."""
@@ -74,7 +87,7 @@ class CastPolicy:
             return True
         if tensor.shape or self._is_known_model:
             return False
-        if dotted(self._source.bare(path)).rpartition(".")[0] in self._layers_with_arrays:
+        if self._layer(path) in self._layers_with_arrays:
             return False
         # A torch model's state is one flat dict, so a scalar in a dict with no arrays is no part of it.
         if self._source.separator == "." and self._dicts_with_arrays and path[:-1] not in self._dicts_with_arrays:
@@ -125,7 +138,7 @@ def _is_counter(name: str) -> bool:
     last = name.rpartition(".")[2].lower()
     if last.endswith(_COUNTER_ENDINGS) or _COUNTER_WORDS.intersection(last.split("_")):
         return True
-    return bool(_LOSS_SCALE.search(name))
+    return "scale" in last and bool(_LOSS_SCALE.search(name))
 
 
 def _shown(names: Collection[str]) -> str:

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from bridge.core.box import Shape
@@ -13,7 +13,7 @@ from bridge.mapping import weights
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.moves import Move
 from bridge.mapping.optimizers.torch_form import TorchState
-from bridge.mapping.rules import Rules, Tie
+from bridge.mapping.rules import Rules, Tie, of_kind
 from bridge.mapping.sections import Side
 
 
@@ -33,10 +33,13 @@ def plan(crossing: Crossing) -> None:
 
 def _crossing_of(model: Crossing, places: tuple[str, str], source: Side, target: Side | None) -> Crossing:
     """The model's crossing, turned on a copy. It shares the draft, and the ties that were found to hold."""
-    known = {
-        name: path for name, path in source.model.items() if name in model.source.model or model.matcher.takes(name)
-    }
-    ties = [Tie(alias, to=name) for alias, name in model.aliases.items()]
+    ties = [
+        replace(tie, optional=False)
+        for tie in of_kind(model.rules, Tie)
+        if tie.torch in model.aliases or not tie.optional
+    ]
+    names = {*model.source.model, *(tie.torch for tie in ties)}
+    known = {name: path for name, path in source.model.items() if name in names or model.matcher.takes(name)}
     crossing = copy.copy(model)
     crossing.source = replace(source, model=known)  # what else it holds, such as its decay, passes through
     crossing.target = target
@@ -46,42 +49,53 @@ def _crossing_of(model: Crossing, places: tuple[str, str], source: Side, target:
     return crossing
 
 
-def name_unlisted(crossing: Crossing, passed: Collection[Path]) -> None:
+def name_unlisted(crossing: Crossing, passed: Iterable[Path]) -> None:
     """Say which of the source's entries that the rules `passed` by look like the model that the rules have changed."""
-    if crossing.request.undoing:  # they go back as they came
-        return
     source, draft = crossing.source, crossing.draft
-    changed = _source_shapes(move for move in crossing.moves if _rearranges(move) or _renames(move))
-    found = _lookalikes(source, passed, changed)
-    in_like = _lookalikes_in_like(crossing)
+    tensors = [path for path in passed if isinstance(source.leaves[path], LazyTensor) and not source.in_optimizer(path)]
+    if crossing.request.undoing or not tensors:  # an undo takes them back as they came
+        return
+    changed = _source_shapes(move for move in crossing.moves if _rearranges(move) or move.renames)
+    found = _lookalikes(source, tensors, changed)
     landed = {origin: path for path, origins in draft.sources.items() if path in draft.values for origin in origins}
-    unfilled = [place for place, paths in in_like.items() if not draft.values.keys() >= set(paths)]
-    for place, paths in found.items():
-        arrivals = {landed[path] for path in paths if path in landed}
-        partners = [other for other, theirs in in_like.items() if arrivals.intersection(theirs)]
-        if not partners and not arrivals:
-            partners = [place] if place in unfilled else unfilled
-        fault = "has the model's names, but the rules apply only to the model, so it keeps its old names and layouts."
-        remedy = f"To convert it too, add {_listing(crossing, place, partners[0] if partners else place)}"
-        if len(partners) > 1:
-            remedy += f", or pair it with {' or '.join(partners[1:])}"
-        if crossing.target and not partners:
-            remedy += ", and give it the model's new names in like"
-        if draft.problems and set(partners) & set(unfilled):
-            draft.problems.add(place, f"it {fault} {remedy}.")
-        elif arrivals:
-            draft.warn(f"{place} {fault} {remedy}.")
+    if found:
+        _name_by_names(
+            crossing, {place: {landed[path] for path in paths if path in landed} for place, paths in found.items()}
+        )
     named = {path for paths in found.values() for path in paths}
-    _name_by_shape(crossing, [path for path in passed if path in landed and path not in named])
+    _name_by_shapes(crossing, [path for path in tensors if path in landed and path not in named])
+
+
+def _name_by_names(crossing: Crossing, arrivals: Mapping[str, set[Path]]) -> None:
+    """`arrivals` has where the tensors of each copy went, if anywhere. Each message lists all the copies at once."""
+    draft, in_like = crossing.draft, _lookalikes_in_like(crossing)
+    unfilled = [place for place, paths in in_like.items() if not draft.values.keys() >= set(paths)]
+    partners: dict[str, str | None] = {}  # each copy's place in like
+    for place, paths in arrivals.items():
+        if paths:
+            partners[place] = next((other for other, theirs in in_like.items() if paths.intersection(theirs)), None)
+        elif place in unfilled:
+            partners[place] = place
+    spare = [place for place in unfilled if place not in partners.values()]
+    unpaired = [place for place in arrivals if place not in partners]
+    partners.update(zip(unpaired, spare, strict=False))
+    remedy = (
+        f"To convert it too, add {_listing(crossing, {place: other or place for place, other in partners.items()})}"
+    )
+    if unpaired and spare and len(unpaired) + len(spare) > 2:
+        remedy += ", after checking which copy goes with which"
+    fault = "has the model's names, but the rules apply only to the model, so it keeps its old names and layouts."
+    for place, partner in partners.items():
+        if draft.problems and partner in unfilled:
+            draft.problems.add(place, f"it {fault} {remedy}.")
+        elif crossing.target and partner is None:
+            draft.warn(f"{place} {fault} {remedy}, and give it the model's new names in like.")
+        elif arrivals[place]:
+            draft.warn(f"{place} {fault} {remedy}.")
 
 
 def _rearranges(move: Move) -> bool:
     return bool(move.layout) or move.changes_values()
-
-
-def _renames(move: Move) -> bool:
-    before, after = ([name.replace("/", ".") for name in end.values()] for end in (move.sources, move.targets))
-    return before != after
 
 
 def _source_shapes(moves: Iterable[Move]) -> dict[str, Shape]:
@@ -123,24 +137,25 @@ def _splits(side: Side, path: Path) -> Iterator[tuple[str, str]]:
             yield "/".join([*keys[:depth], prefix]), side.separator.join([rest, *keys[depth + 1 :]])
 
 
-def _listing(crossing: Crossing, source: str, target: str) -> str:
-    """The Sections that list one more copy."""
-    if crossing.target is None and crossing.forward:
-        target = target.removesuffix(".").replace(".", "/")
-    places = (source, target) if crossing.forward else (target, source)
-    others = [listed for listed in crossing.sections.copies if listed != places]
-    pairs = [f"({json.dumps(torch)}, {json.dumps(jax)})" for torch, jax in (*others, places)]
+def _listing(crossing: Crossing, partners: Mapping[str, str]) -> str:
+    """The Sections that list these copies, each with its place in the destination, and those already listed."""
+    copies = []
+    for source, target in partners.items():
+        if crossing.forward and crossing.target is None and not crossing.stays_flat:
+            target = target.removesuffix(".").replace(".", "/")
+        copies.append((source, target) if crossing.forward else (target, source))
+    kept = [pair for pair in crossing.sections.copies if pair[0 if crossing.forward else 1] not in partners]
+    pairs = [f"({json.dumps(torch)}, {json.dumps(jax)})" for torch, jax in (*kept, *copies)]
     return f"Sections(copies=[{', '.join(pairs)}])"
 
 
-def _name_by_shape(crossing: Crossing, paths: Iterable[Path]) -> None:
+def _name_by_shapes(crossing: Crossing, paths: Iterable[Path]) -> None:
     """Some trainers keep their average as a list, which has the model's shapes and none of its names."""
     rearranged = set(_source_shapes(filter(_rearranges, crossing.moves)).values())
     depth = max(len(crossing.source.root), 1)
     branches: dict[Path, set[Shape]] = {}
     for path in paths:
-        if isinstance(leaf := crossing.source.leaves[path], LazyTensor):
-            branches.setdefault(path[:depth], set()).add(leaf.shape)
+        branches.setdefault(path[:depth], set()).add(crossing.source.leaves[path].shape)
     for branch, shapes in branches.items():
         if rearranged and rearranged <= shapes:
             crossing.draft.warn(

@@ -81,7 +81,7 @@ def counterparts(paths: Collection[Path], side: Side, other: Side, matcher: Matc
 
 def notes(draft: Draft) -> list[str]:
     """What became of the entries of `like` that `relaxed` gave up."""
-    outcomes = {"kept": "keep the values that like has", "skipped": "are left out, since like has no values for them"}
+    outcomes = {"kept": "keep the values that like has", "skipped": "get no values, since like has none"}
     given_up = [row for row in draft.entries if row.note == _REASON]
     lines = []
     for status, outcome in outcomes.items():

@@ -119,7 +119,7 @@ def fill_from_like(crossing: Crossing) -> None:
     in_model = target.names()
     model = {path: name for name, path in target.model.items()}
     slot_names = dict(crossing.slot_names)
-    if target.optax is not None:
+    if target.optax is not None and crossing.rules:
         slot_names |= {slot.path: slot.name for slot in optax_form.read(target).slots}
     sources = [crossing.source.name(path) for path in crossing.source.leaves]
     for path, leaf in draft.open_places():

@@ -43,7 +43,8 @@ class _Tree:
         scalars = {key for key in leaves if not self.shapes.get((*node, key))}
         if "param_groups" in keys:
             return keys & {"state", "param_groups"}
-        if "step" in scalars and ("state" in node[:-1] or leaves & _TORCH_SLOTS):
+        has_slots = bool(leaves & _ONLY_IN_OPTIMIZERS) or leaves - {"step"} <= _TORCH_SLOTS
+        if "step" in scalars and (has_slots or "state" in node[:-1]):
             return leaves
         if self._is_optax_state(node, scalars):
             return keys

@@ -53,6 +53,12 @@ class Move:
         return ", ".join(moves * (self.source.axes != self.target.axes) + flips * bool(self.rule.flip))
 
     @property
+    def renames(self) -> bool:
+        """Whether the names differ in more than their separators."""
+        before, after = ([name.replace("/", ".") for name in end.values()] for end in (self.sources, self.targets))
+        return before != after
+
+    @property
     def source_shapes(self) -> dict[str, Shape]:
         return {name: self.sizes.shape(self.source, member) for member, name in self.sources.items()}
 

@@ -80,7 +80,8 @@ def _past_exclusions(whole: Any, tree: Any, request: Request) -> Crossing:
 def make_plan(tree: Any, request: Request) -> Planned:
     """Raises with every problem at once."""
     if request.dtype is not None or request.like is not NO_LIKE:
-        request = replace(request, roles=Roles.of(flatten(tree), request.selection.dotted_prefix))
+        roles = Roles.of(flatten(tree), request.selection.dotted_prefix, with_moments=request.dtype is not None)
+        request = replace(request, roles=roles)
     elsewhere = list(request.earlier_names)
     if request.selection.exclude and request.like is not NO_LIKE:
         elsewhere += map(dotted, flatten(request.like))
@@ -101,7 +102,7 @@ def make_plan(tree: Any, request: Request) -> Planned:
     if not request.undoing:
         notes += exclusions.notes(draft)
     notes += crossing.casts.notes(draft.values, draft.sources)
-    if crossing.stays_flat and crossing.source.torch_optimizers:
+    if crossing.stays_flat and crossing.source.torch_optimizers and any(move.renames for move in crossing.moves):
         notes.append("The optimizer's state is renamed with the model, but its param_groups still list the old names.")
     reasons = Counter(row.note for row in draft.entries if row.status == "skipped" and row.note and row.source)
     remarks = [f"Skipped {count}: {reason}." for reason, count in reasons.items()]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bridge.core.errors import BridgeError
-from bridge.core.remedies import excluding
+from bridge.core.remedies import excluding, option
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Path, branch, children, dotted, flatten, slashed
 from bridge.core.values import Refused
@@ -108,9 +108,11 @@ def readings(
     sections: Sections,
     collections: Sequence[str] = (),
     takes: Callable[[str], bool] = lambda _: False,
+    subtree: str | None = None,
 ) -> list[Side]:
     """The ways to read `tree`, likeliest first. There are several only where a key such as "model" could be either a
-    section or the model's own first level. `takes` tells the names that rules spell out."""
+    section or the model's own first level. `takes` tells the names that rules spell out. A source has a `subtree`,
+    which is the dotted prefix that was taken off its names, and a template has none."""
     leaves = flatten(tree)
     nodes = list(_nodes(tree, 3))
     optimizers = [path for path, node in nodes if _is_torch_optimizer(path, node)]
@@ -133,7 +135,7 @@ def readings(
     if sections.model:
         roots = [_locate(tree, sections.model[in_jax], "model")]
     else:
-        roots = _roots(tree, own, optimizers, optax)
+        roots = _roots(tree, own, optimizers, optax, subtree)
     known = {"params", "batch_stats", *collections}
     sides = []
     for root in roots:
@@ -171,7 +173,9 @@ def _copy(side: Side, text: str, paths: Sequence[Path], collections: set[str], t
     return copy
 
 
-def _roots(tree: Any, leaves: Mapping[Path, Any], optimizers: Sequence[Path], optax: Sequence[Path]) -> list[Path]:
+def _roots(
+    tree: Any, leaves: Mapping[Path, Any], optimizers: Sequence[Path], optax: Sequence[Path], subtree: str | None
+) -> list[Path]:
     holders = list(dict.fromkeys([*(path[:-1] for path in optax), (), *([("app",)] * _has(tree, (), "app"))]))
     for holder in holders:
         if optax and _has(tree, holder, "params"):
@@ -179,11 +183,12 @@ def _roots(tree: Any, leaves: Mapping[Path, Any], optimizers: Sequence[Path], op
         branches = {path[: len(holder) + 1] for path in leaves}
         found = [(*holder, key) for key in _MODEL_KEYS if _has(tree, holder, key) and (*holder, key) in branches]
         if len(found) > 1:
-            first, second = slashed(found[0]), slashed(found[1])
-            raise BridgeError(
-                f'Both {first} and {second} could be the model. Say which, as in Sections(model=("{first}", "{first}")), '
-                f"or leave one out, as in {excluding(dotted(found[1]))}."
-            )
+            remedy = "Give Sections"
+            if subtree is not None:
+                remedy += (
+                    f", or {option('subtree', subtree + dotted(found[0]))}, or {excluding(*map(dotted, found[1:]))}"
+                )
+            raise BridgeError(f"Both {slashed(found[0])} and {slashed(found[1])} could be the model. {remedy}.")
         if found:
             if optimizers or optax:
                 return found

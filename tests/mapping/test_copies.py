@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 from torch import nn
 
 import bridge
@@ -132,3 +133,39 @@ def test_a_copy_gets_no_slots_in_an_outlined_optimizer():
     result = bridge.to_jax(run, rules=[*RULES, COPIES, outline])
     assert_equal(result["ema_params"], kernels(run["ema"]))
     assert result["opt_state"][0]["mu"].keys() == {"fc"}
+
+
+@pytest.mark.parametrize("with_like", [False, True])
+def test_one_remedy_lists_several_copies(with_like, run):
+    run["ema"] = [weights(4), weights(6)]
+    converted = {"model": kernels(run["model"]), "ema": [kernels(state) for state in run["ema"]]}
+    like = converted if with_like else None
+    text = refusal(bridge.plan, run, rules=RULES, like=like) if with_like else bridge.plan(run, rules=RULES).notes[0]
+    with quiet():
+        result = bridge.to_jax(run, rules=[*RULES, *statements(text, "Sections")], like=like)
+    stock.assert_same_tensors(result, converted)
+
+
+def test_a_copy_in_nnx_or_with_linens_collections():
+    def state(seed):
+        return {"fc.weight": stock.noise((2, 2), seed=seed), "bn.running_mean": stock.noise((2,), seed=seed)}
+
+    def variables(state):
+        return {
+            "params": kernels({"fc.weight": state["fc.weight"]}),
+            "batch_stats": {"bn": {"mean": state["bn.running_mean"].numpy()}},
+        }
+
+    run = {"model": state(0), "ema": state(1)}
+    rules = [*RULES, Rule("bn.running_mean", "bn/mean", collection="batch_stats")]
+    like = variables(run["model"]) | {"slow": variables(run["ema"])}
+    rules += statements(refusal(bridge.to_jax, run, like=like, rules=rules), "Sections")
+    assert_equal(bridge.to_jax(run, like=like, rules=rules), like)
+    assert_equal(bridge.to_torch(like, like=run, rules=rules), run)
+
+    module = nnx.state(nnx.Dict(fc=nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))))
+    options = {"like": {"model": module, "slow": module}, "exclude": "*.bn"}
+    rules = [*RULES, *statements(refusal(bridge.to_jax, run, rules=RULES, **options), "Sections")]
+    assert stock.same_bits(
+        bridge.to_jax(run, rules=rules, **options)["slow"]["fc"]["kernel"][...], run["ema"]["fc.weight"].T
+    )

@@ -1,6 +1,7 @@
 """What the planner's messages suggest is taken out of them and run, in Python and on the command line."""
 
 import shlex
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -95,8 +96,28 @@ def test_exclude_gets_past_an_entry_that_does_not_fit_like(wrong, with_rules, st
     with pytest.warns(UserWarning, match="keep the values that like has: blocks/4/kernel.$"):
         stock.assert_same_tensors(bridge.to_jax(source, **options, exclude=exclude), expected)
     options["like"] = abstract(expected)
-    with pytest.warns(UserWarning, match="are left out.*blocks/4/kernel"):
+    with pytest.warns(UserWarning, match="get no values.*blocks/4/kernel"):
         assert len(stock.tensors(bridge.to_jax(source, **options, exclude=exclude))) == 12
+
+
+def test_a_file_that_was_written_past_an_exclusion_verifies_and_goes_back(state, expected, tmp_path):
+    options = {"like": zeros(expected), "rules": [EMBED, LAYERS], "exclude": "layers.4"}
+    with warnings.catch_warnings(action="ignore"):
+        assert "blocks/4/kernel" in bridge.convert(state, tmp_path / "out", **options).notes[-1]
+    assert not stock.load(tmp_path / "out", "orbax")["blocks"]["4"]["kernel"].any()
+    assert bridge.verify(state, tmp_path / "out", **options).ok
+    del state["layers.4.w"]
+    stock.assert_identical(bridge.to_torch(tmp_path / "out"), state)
+
+
+def test_exclude_gets_past_an_entry_that_cannot_be_read():
+    source = {"embed": np.ones(2, "f4"), "words": np.array(["a"])}
+    like = {"embed": torch.zeros(2), "words": torch.zeros(1)}
+    exclude = values(refusal(bridge.to_torch, source, like=like), "exclude")
+    with pytest.warns(UserWarning, match="keep the values that like has: words"):
+        assert bridge.to_torch(source, like=like, exclude=exclude)["embed"].tolist() == [1, 1]
+    with pytest.warns(UserWarning, match="get no values.*words"):  # here the fault is in like
+        assert bridge.to_jax(like, like=source, exclude=exclude)["embed"].tolist() == [0, 0]
 
 
 def test_exclude_excuses_only_what_it_matches(state, expected):
@@ -148,7 +169,16 @@ def test_each_remedy_for_two_models_works():
     source = {"run": {"model": {"embed": torch.ones(1)}, "module": {"other": torch.zeros(1)}}}
     options = {"subtree": "run"}
     text = refusal(bridge.to_jax, source, rules=[EMBED], **options)
-    assert bridge.to_jax(source, rules=[EMBED, *statements(text, "Sections")], **options)["model"]["embed"] == 1
+    assert (
+        bridge.to_jax(
+            source,
+            rules=[
+                EMBED,
+            ],
+            subtree=values(text, "subtree")[0],
+        )["embed"]
+        == 1
+    )
     assert list(bridge.to_jax(source, rules=[EMBED], exclude=values(text, "exclude"), **options)) == ["model"]
 
 

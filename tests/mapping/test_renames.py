@@ -40,3 +40,11 @@ def test_a_prefix_is_added_to_flat_keys():
 )
 def test_slashes_a_direction_or_a_nested_source_nest(state, options, tmp_path):
     assert converted(tmp_path, state, **options)["fc"].keys() == {"weight", "bias"}
+
+
+def test_groups_that_keep_the_old_names_are_named():
+    model = nn.ModuleDict({"net": nn.ModuleDict({"fc": nn.Linear(2, 2)})})
+    run = bridge.get_state(model, torch.optim.Adam(model.parameters()))
+    assert "param_groups still list the old names" in bridge.plan(run, to="torch", rules=STRIP).notes[0]
+    assert bridge.plan(run, to="torch", dtype="bfloat16").notes == ()
+    assert bridge.plan(run, to="torch", rules=[Rule("{p*}", "{p*}")]).notes == ()

@@ -33,9 +33,10 @@ def _layers(prefix: str, rules: Iterable[Rule], scan: bool | None) -> list[Rule]
 def _attention(names: Iterable[str], source_rope: str, rope: str | None, scaled: bool = True) -> list[Rule]:
     """Without query norms, MaxText's attention applies no scale, and its query kernel has it instead."""
     if rope not in _PAIRS:
+        got = "" if rope is None else f" Got {rope!r}."
         raise InvalidValue(
             f"Give MaxText's rope_type as {setting('rope', 'default')} or {setting('rope', 'llama3.1')}. It decides "
-            f"the order of the query and key rows, and no checkpoint records it.{f' Got {rope!r}.' * (rope is not None)}"
+            f"the order of the query and key rows, and no checkpoint records it.{got}"
         )
     query, key, value, out = names
     rotated, head, pair = "(h d) e -> e h d", "d", {}
