@@ -53,8 +53,9 @@ def sides(tree: Any, in_jax: bool, request: Request, strict: bool = True) -> lis
     rules = of_kind(request.rules, Rule)
     spelled_out = Matcher([rule for rule in rules if rule.jax.endswith("value")], forward=False)
     collections = [rule.collection for rule in rules if rule.collection]
+    subtree = None if in_jax == request.forward else request.selection.dotted_prefix
     try:
-        return readings(tree, in_jax, sections_of(request.rules), collections, spelled_out.takes)
+        return readings(tree, in_jax, sections_of(request.rules), collections, spelled_out.takes, subtree)
     except BridgeError:
         if strict:
             raise

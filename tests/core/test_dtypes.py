@@ -74,6 +74,6 @@ def test_a_narrower_like_needs_dtype_or_values_that_fit():
     for row in (0, -1):
         misfit = fits.clone()
         misfit[row] = 1.0001
-        with pytest.raises(bridge.BridgeError, match=r"w: .*dtype=bfloat16"):
+        with pytest.raises(bridge.BridgeError, match=r"w: .*dtype='bfloat16'"):
             bridge.to_jax({"w": misfit}, like=like)
         assert np.all(np.asarray(bridge.to_jax({"w": misfit}, like=like, dtype="bfloat16")["w"]) == 1)
