@@ -4,12 +4,11 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 from bridge.core.box import Shape
-from bridge.core.errors import BridgeError, Problems, closest
+from bridge.core.errors import BridgeError, Problems
 from bridge.mapping.ends import End, Member, ends
 from bridge.mapping.moves import Move
-from bridge.mapping.patterns import numbered
 from bridge.mapping.rules import Rule
-from bridge.mapping.suggestions import Names, fitting_rules, one_sided
+from bridge.mapping.suggestions import Names, Neighbours, fitting_rules, one_sided
 
 
 class Matcher:
@@ -136,16 +135,12 @@ class Matcher:
         ours, theirs = (".", "/") if self.forward else ("/", ".")
         free = [name for name in like if not self.gives(name)]
         fitting = fitting_rules(Names(shapes, names, ours), Names(like, free, theirs))
-        patterns = [source.pattern.text for _, source, _ in self._rules]
-        hints: dict[str, str] = {}  # one for all layers, so that their lines fold
+        patterns = Neighbours(source.pattern.text for _, source, _ in self._rules)
         faults = {}
         for name in names:
             if name in fitting:
                 faults[name] = f"no rule matches. {fitting[name]}"
                 continue
-            if (outline := numbered(name)) not in hints:
-                close = closest(outline, patterns)
-                hints[outline] = f" The nearest rule is {close}." if close else ""
-            skip = one_sided("Skip", ours, name)
-            faults[name] = f"no rule matches. Add a Rule, a Tie if it is tied to another, or {skip}.{hints[outline]}"
+            skip, near = one_sided("Skip", ours, name), patterns.nearest(name, "nearest rule")
+            faults[name] = f"no rule matches. Add a Rule, a Tie if it is tied to another, or {skip}.{near}"
         return faults

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bridge.core.errors import nearest
 from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Index, Path, branch, children, dotted, is_empty, rebuild
@@ -13,7 +12,7 @@ from bridge.mapping.draft import has_value
 from bridge.mapping.optimizers import optax_form
 from bridge.mapping.rules import Skip
 from bridge.mapping.sections import Side
-from bridge.mapping.suggestions import one_sided
+from bridge.mapping.suggestions import Neighbours, one_sided
 
 
 def _spellings(side: Side, path: Path) -> list[object]:
@@ -26,6 +25,7 @@ def pass_through(crossing: Crossing) -> None:
     source, draft = crossing.source, crossing.draft
     in_model = {path: name for name, path in source.model.items()}
     places = _open_places(crossing)
+    unfilled = Neighbours(draft.name(path) for path, _ in draft.open_places())
     for path, leaf in source.leaves.items():
         if crossing.leave(path, *filter(None, [in_model.get(path)])) or isinstance(leaf, Refused):
             continue
@@ -36,7 +36,7 @@ def pass_through(crossing: Crossing) -> None:
             place = _new_slot(crossing, path) if place is None else place
 
         if place is None:
-            _without_place(crossing, path, path in in_model)
+            _without_place(crossing, path, path in in_model, unfilled)
         elif isinstance(leaf, LazyTensor):
             crossing.put(place, Moved(leaf, [], leaf.dtype), [path], in_model=path in in_model)
         elif children(leaf) == []:
@@ -71,16 +71,17 @@ def _new_slot(crossing: Crossing, path: Path) -> Path | None:
     return path
 
 
-def _without_place(crossing: Crossing, path: Path, in_model: bool) -> None:
+def _without_place(crossing: Crossing, path: Path, in_model: bool, unfilled: Neighbours) -> None:
     """The model's and the optimizer's tensors are refused. All else is reported, and kept in bridge.json."""
     source, target, draft = crossing.source, crossing.target, crossing.draft
     assert target
     leaf, name = source.leaves[path], source.name(path)
     if crossing.request.partial or not (isinstance(leaf, LazyTensor) and (in_model or source.in_optimizer(path))):
         draft.drop(path, name, leaf, "stored", "like has no place for it")
-        draft.homeless += [name] * (not is_empty(leaf))
+        if not is_empty(leaf):
+            draft.homeless.append(name)
     elif in_model:
-        near = nearest(name, [target.name(path) for path, _ in draft.open_places()])
+        near = unfilled.nearest(name)
         draft.problems.add(
             name, f"like has no place for it. Add a Rule, or leave it out with {excluding(dotted(path))}.{near}"
         )
@@ -121,13 +122,15 @@ def fill_from_like(crossing: Crossing) -> None:
     slot_names = dict(crossing.slot_names)
     if target.optax is not None and crossing.rules:
         slot_names |= {slot.path: slot.name for slot in optax_form.read(target).slots}
-    sources = [crossing.source.name(path) for path in crossing.source.leaves]
+    sources = Neighbours(map(crossing.source.name, crossing.source.leaves))
     for path, leaf in draft.open_places():
         name = target.name(path)
         statement = crossing.statement(target, [name, in_model.get(path) or slot_names.get(path, "")])
         is_free = is_empty(leaf) or (keeps_plain and not isinstance(leaf, LazyTensor))
         if isinstance(leaf, Refused):
-            if not isinstance(statement, Skip):
+            if isinstance(statement, Skip):
+                draft.omit(path, statement.reason)
+            else:
                 draft.problems.add(
                     name, f"like's entry {leaf.reason}. Add {one_sided('Skip', target.separator, name)}."
                 )
@@ -143,5 +146,5 @@ def fill_from_like(crossing: Crossing) -> None:
         elif not crossing.matcher.has_failed(in_model.get(path) or crossing.slot_names.get(path, "")):
             kind = "Keep" if has_value(leaf) else "Skip"  # a Keep needs a value to keep
             remedy = one_sided(kind, target.separator, model.get(path, name))
-            near = nearest(name.replace(target.separator, crossing.source.separator), sources)
+            near = sources.nearest(name.replace(target.separator, crossing.source.separator))
             draft.problems.add(name, f"like has it, and nothing fills it. Add a Rule, or {remedy}.{near}")

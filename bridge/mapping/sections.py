@@ -184,10 +184,10 @@ def _roots(
         found = [(*holder, key) for key in _MODEL_KEYS if _has(tree, holder, key) and (*holder, key) in branches]
         if len(found) > 1:
             remedy = "Give Sections"
+            if subtree is not None and not (optimizers or optax):  # which a subtree would leave behind
+                remedy += f", or {option('subtree', subtree + dotted(found[0]))}"
             if subtree is not None:
-                remedy += (
-                    f", or {option('subtree', subtree + dotted(found[0]))}, or {excluding(*map(dotted, found[1:]))}"
-                )
+                remedy += f", or {excluding(*map(dotted, found[1:]))}"
             raise BridgeError(f"Both {slashed(found[0])} and {slashed(found[1])} could be the model. {remedy}.")
         if found:
             if optimizers or optax:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from bridge.core.box import Shape
@@ -20,6 +21,31 @@ def one_sided(kind: str, separator: str, name: str) -> str:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+class Neighbours:
+    """Offers the closest of some names. All layers get the same answer, so that it is quick and their lines fold."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = names
+        self._answers: dict[str, str | None] = {}
+
+    @cached_property
+    def _shown(self) -> dict[str, str]:
+        """By each outline, the one name that has it, or else the outline itself."""
+        shown: dict[str, str] = {}
+        for name in self._names:
+            outline = numbered(name)
+            shown[outline] = outline if outline in shown else name
+        return shown
+
+    def nearest(self, name: str, noun: str = "nearest") -> str:
+        """A sentence with a leading space, or nothing."""
+        outline = numbered(name)
+        if outline not in self._answers:
+            self._answers[outline] = closest(outline, self._shown)
+        close = self._answers[outline]
+        return f" The {noun} is {self._shown[close]}." if close else ""
 
 
 class Names(NamedTuple):

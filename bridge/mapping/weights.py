@@ -15,7 +15,7 @@ from bridge.mapping.optimizers.algorithms import MASTER
 from bridge.mapping.optimizers.torch_form import TorchState
 from bridge.mapping.rules import Rule, Tie, of_kind
 from bridge.mapping.sections import Side, root_and_prefix
-from bridge.mapping.suggestions import one_sided
+from bridge.mapping.suggestions import Neighbours, one_sided
 
 
 def bind_model(crossing: Crossing, optimizer: TorchState) -> dict[str, LazyTensor]:
@@ -46,12 +46,12 @@ def plan_model(crossing: Crossing, optimizer: TorchState) -> None:
     if not crossing.forward:
         _make_ties(crossing, made)
     places = Places(crossing)
+    unfilled = Neighbours(name for name in wanted if name not in made)
     for name, moved in made.items():
         sources = [source.model[origin] for origin in moved.sources]
         if (path := places.find(name)) is None:
-            others = [other for other in wanted if other not in made]
             remedy = excluding(*folded_lines(map(dotted, sources)))
-            fault = f"like has no {name}. Correct its rule, or leave it out with {remedy}.{nearest(name, others)}"
+            fault = f"like has no {name}. Correct its rule, or leave it out with {remedy}.{unfilled.nearest(name)}"
             draft.problems.add(source.name(sources[0]), fault)
             continue
         master = optimizer.parameters[name].slots.get(MASTER) if name in optimizer.parameters else None

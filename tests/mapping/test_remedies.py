@@ -230,3 +230,11 @@ def test_flags_work_as_they_are_pasted(convert, state, tmp_path):
     dtype = flags(convert(like, rules, exclude).stderr, "dtype")
     assert convert(like, rules, f"{exclude} {dtype}").exit_code == 0
     stock.assert_same_tensors(stock.load(tmp_path / "out", "orbax"), {"embed": state["embed"].bfloat16()})
+
+
+@pytest.mark.parametrize("rules", [[], [Rule("a", "b")], [Rule("layers.{n}.e.{x}.w", "layers/{n}/x/{x}/w")]])
+def test_faults_in_every_layer_take_a_line_each(rules):
+    state = {f"layers.{n}.e.{x}.w": np.ones(2, "f4") for n in range(12) for x in range(12)}
+    like = {"layers": [{"e": [{"k": jnp.ones(2)} for _ in range(12)]} for _ in range(12)]}
+    headline, *lines = refusal(bridge.plan, state, like=like, rules=rules).split("\n")
+    assert headline.startswith("288 problems") and len(lines) == 2
