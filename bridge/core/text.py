@@ -57,13 +57,21 @@ def folded_lines(lines: Iterable[str]) -> list[str]:
 
 def _fold_exactly(lines: Sequence[str]) -> list[str]:
     numbers = [_NUMBER_IN_NAME.findall(line) for line in lines]
-    varying = [column for column in dict.fromkeys(zip(*numbers, strict=True)) if len(set(column)) > 1]
-    if math.prod(len(set(column)) for column in varying) == len(lines):
+    columns = list(zip(*numbers, strict=True))
+    varying = [column for column in dict.fromkeys(columns) if len(set(column)) > 1]
+    if math.prod(len(set(column)) for column in varying) == len(lines) and not _repeats_in_a_name(lines[0], columns):
         return list(_with_spans(lines[:1], numbers, _NUMBER_IN_NAME))
     parts: dict[str, list[str]] = {}
     for number, line in zip(varying[0], lines, strict=True):
         parts.setdefault(number, []).append(line)
     return [line for part in parts.values() for line in _fold_exactly(part)]
+
+
+def _repeats_in_a_name(line: str, columns: Sequence[tuple[str, ...]]) -> bool:
+    """Whether two numbers of one name vary together. As spans, they would also match every other pairing."""
+    words = [line.count(" ", 0, match.start()) for match in _NUMBER_IN_NAME.finditer(line)]
+    varying = [(word, column) for word, column in zip(words, columns, strict=True) if len(set(column)) > 1]
+    return len(set(varying)) < len(varying)
 
 
 def _with_spans(texts: Sequence[str], numbers: Sequence[Sequence[str]], pattern: re.Pattern[str]) -> tuple[str, ...]:

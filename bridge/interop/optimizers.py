@@ -78,7 +78,7 @@ def to_optax(
     if origin and origin.direction == "to_jax":
         opened.tree, rules = plan_for(opened, "torch", None, Options()).tree, rules or from_data(origin.rules)
     tree, _, remarks = Selection(subtree, globs(include), globs(exclude)).apply(opened.tree)
-    request = Request(rules=rules, sizes=opened.config() | (origin.sizes if origin else {}))
+    request = Request(rules=rules, sizes=opened.config(rules) | (origin.sizes if origin else {}))
     side = sides(tree, False, request)[0]
     state = _state(side, sections_of(rules).param_names)
     for note in (*remarks, *state.notes, *_unused(state, decoupled, globs(frozen))):

@@ -2,22 +2,26 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bridge.core import dtypes
-from bridge.core.errors import InvalidType, parsing
+from bridge.core.errors import BridgeError, InvalidType
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor, Resident
+from bridge.core.text import listed
 from bridge.core.tree import children, flatten, is_instance, labels, walk
 from bridge.core.values import Refused, raise_faults
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.detect import open_checkpoint
+from bridge.mapping.rules import Rules, named_sizes
+from bridge.mapping.selection import Selection
 
 
 @dataclass
@@ -40,12 +44,27 @@ class Source:
     def folder(self) -> Path | None:
         return self.checkpoint.folder if self.checkpoint else None
 
-    def config(self) -> dict[str, int]:
-        """The sizes in a Hugging Face config.json beside the weights."""
-        if self.folder is None or not (file := self.folder / "config.json").is_file():
+    def config(self, rules: Rules) -> dict[str, int]:
+        """The sizes in a Hugging Face config.json beside the weights. It is read only if a rule names a size."""
+        wanted = named_sizes(rules)
+        if not wanted or self.folder is None or not (file := self.folder / "config.json").is_file():
             return {}
-        with parsing(file):
-            return {name: size for name, size in json.loads(file.read_bytes()).items() if type(size) is int}
+        try:
+            config = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise BridgeError(
+                f"{file} is not valid JSON: {error}. The rules look there for {listed(wanted)}. Correct it, or give "
+                "the sizes as numbers."
+            ) from error
+        return {name: size for name, size in config.items() if type(size) is int} if isinstance(config, dict) else {}
+
+    def named_as(self, selection: Selection) -> "Source":
+        """A step with one item is that item's tree. Beside other folders, a selection may also start at the item."""
+        if self.checkpoint is None or not self.checkpoint.beside_strays:
+            return self
+        (item,) = self.checkpoint.items
+        starts = [re.split(r"[./]", name.lstrip("./"))[0] for name in (selection.subtree or "", *selection.include)]
+        return replace(self, tree={item: self.tree}) if item in starts else self
 
 
 def is_path(source: Any) -> bool:

@@ -126,7 +126,7 @@ def _expected(source: Source, other: Source, like: Source | None, options: Optio
             options, rules=options.rules or from_data(origin.rules), direction=options.direction or origin.direction
         )
         like = like or (other if origin.had_like else None)
-    return plan_for(source, other.side or source.side, like, options)
+    return plan_for(source, other.side or source.side, like, options, written=True)
 
 
 def _check_kept(planned: Planned, origin: Origin | None, other: Source) -> _Findings:

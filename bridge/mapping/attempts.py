@@ -7,9 +7,9 @@ import numpy as np
 
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import excluding
-from bridge.core.tensor import Abstract, LazyTensor
+from bridge.core.tensor import Abstract
 from bridge.core.tree import Index, Path, dotted, flatten, nest
-from bridge.mapping import leftovers, weights
+from bridge.mapping import copies, leftovers, weights
 from bridge.mapping.binding import Matcher
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.optimizers import optax_form, pairing, required, torch_form, torch_to_torch
@@ -63,8 +63,9 @@ def sides(tree: Any, in_jax: bool, request: Request, strict: bool = True) -> lis
     rules = of_kind(request.rules, Rule)
     spelled_out = Matcher([rule for rule in rules if rule.jax.endswith("value")], forward=False)
     collections = [rule.collection for rule in rules if rule.collection]
+    subtree = None if in_jax == request.forward else request.selection.dotted_prefix
     try:
-        return readings(tree, in_jax, sections_of(request.rules), collections, spelled_out.takes)
+        return readings(tree, in_jax, sections_of(request.rules), collections, spelled_out.takes, subtree)
     except BridgeError:
         if strict:
             raise
@@ -72,7 +73,7 @@ def sides(tree: Any, in_jax: bool, request: Request, strict: bool = True) -> lis
 
 
 def torch_shaped(side: Side | None, crossing: Crossing) -> TorchState:
-    if side is None:
+    if side is None or not side.torch_optimizers:
         return TorchState({})
     given_names = crossing.sections.param_names
     if side.separator == ".":
@@ -91,9 +92,11 @@ def by_sections(source: Side, target: Side | None, request: Request) -> Crossing
     if not (state.named_by_sections or template.named_by_sections):
         crossing.draft.notes |= dict.fromkeys(state.notes + template.notes)
     weights.plan_model(crossing, state if request.forward else template)
+    model = list(crossing.draft.values)
+    copies.plan(crossing)
     is_outlined = target is None and request.forward and crossing.sections.outline and state.parameters
     if is_outlined and not crossing.draft.problems:
-        return by_sections(source, sides(_outlined(crossing), True, request)[0], request)
+        return by_sections(source, sides(_outlined(crossing, model), True, request)[0], request)
 
     holder = source.optax
     left = holder is not None and not all(crossing.leave(path) for path in source.leaves if source.in_optimizer(path))
@@ -113,10 +116,12 @@ def by_sections(source: Side, target: Side | None, request: Request) -> Crossing
         pairing.pair_by_name(crossing)  # a JAX source whose state no rule has renamed
     elif source.torch_optimizers and (target is None or target.torch_optimizers):
         torch_to_torch.plan(crossing, state, template if target else None)
+    passed = [path for path in source.leaves if path not in crossing.draft.used]
     leftovers.pass_through(crossing)
     if target:
         leftovers.fill_from_like(crossing)
         _check_slots(crossing)
+    copies.name_unlisted(crossing, [path for path in passed if path not in crossing.skipped])
     return crossing
 
 
@@ -134,10 +139,10 @@ def _check_slots(crossing: Crossing) -> None:
         required.check_slots(crossing, template, groups)
 
 
-def _outlined(crossing: Crossing) -> Any:
+def _outlined(crossing: Crossing, model_paths: Sequence[Path]) -> Any:
     """A `like` with the model as it is planned, and the optimizer that `Sections.outline` describes."""
-    model = {path: Abstract(t.shape, t.dtype) for path, t in crossing.draft.values.items() if isinstance(t, LazyTensor)}
-    entries: dict[Path, Any] = dict(model)
+    entries: dict[Path, Any] = {path: Abstract(t.shape, t.dtype) for path, t in crossing.draft.values.items()}
+    model = {path: entries[path] for path in model_paths}
     depth = len(weights.Places(crossing).root)
     for line in crossing.sections.outline:
         path = tuple(Index(step) if step.isdecimal() else step for step in line.split("/"))

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bridge.core.errors import nearest
 from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Index, Path, branch, children, dotted, is_empty, rebuild
 from bridge.core.values import Refused
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import has_value
+from bridge.mapping.optimizers import optax_form
 from bridge.mapping.rules import Skip
 from bridge.mapping.sections import Side
+from bridge.mapping.suggestions import Neighbours, one_sided
 
 
 def _spellings(side: Side, path: Path) -> list[object]:
@@ -19,14 +20,12 @@ def _spellings(side: Side, path: Path) -> list[object]:
     return [tuple(map(str, path)), *(".".join(map(str, form)) for form in (path, side.bare(path)))]
 
 
-def _names(side: Side) -> dict[Path, str]:
-    return {path: name for name, path in side.model.items()}
-
-
 def pass_through(crossing: Crossing) -> None:
     """Send on what is left of the source."""
     source, draft = crossing.source, crossing.draft
-    in_model, places = _names(source), _open_places(crossing)
+    in_model = {path: name for name, path in source.model.items()}
+    places = _open_places(crossing)
+    unfilled = Neighbours(draft.name(path) for path, _ in draft.open_places())
     for path, leaf in source.leaves.items():
         if crossing.leave(path, *filter(None, [in_model.get(path)])) or isinstance(leaf, Refused):
             continue
@@ -37,7 +36,7 @@ def pass_through(crossing: Crossing) -> None:
             place = _new_slot(crossing, path) if place is None else place
 
         if place is None:
-            _without_place(crossing, path, path in in_model)
+            _without_place(crossing, path, path in in_model, unfilled)
         elif isinstance(leaf, LazyTensor):
             crossing.put(place, Moved(leaf, [], leaf.dtype), [path], in_model=path in in_model)
         elif children(leaf) == []:
@@ -51,7 +50,7 @@ def _open_places(crossing: Crossing) -> dict[object, Path]:
     """The entries of `like` that a source entry may fill, by each of their spellings."""
     places: dict[object, Path] = {}
     if target := crossing.target:
-        in_model = _names(target)
+        in_model = target.names()
         for path, wanted in crossing.draft.open_places():
             is_place = not is_empty(wanted) or (wanted is None and target.separator == ".")  # in JAX, None is no leaf
             if is_place and not crossing.statement(target, [target.name(path), in_model.get(path, "")]):
@@ -72,21 +71,26 @@ def _new_slot(crossing: Crossing, path: Path) -> Path | None:
     return path
 
 
-def _without_place(crossing: Crossing, path: Path, in_model: bool) -> None:
+def _without_place(crossing: Crossing, path: Path, in_model: bool, unfilled: Neighbours) -> None:
     """The model's and the optimizer's tensors are refused. All else is reported, and kept in bridge.json."""
     source, target, draft = crossing.source, crossing.target, crossing.draft
     assert target
     leaf, name = source.leaves[path], source.name(path)
     if crossing.request.partial or not (isinstance(leaf, LazyTensor) and (in_model or source.in_optimizer(path))):
         draft.drop(path, name, leaf, "stored", "like has no place for it")
-        draft.homeless += [name] * (not is_empty(leaf))
+        if not is_empty(leaf):
+            draft.homeless.append(name)
     elif in_model:
-        near = nearest(name, [target.name(path) for path, _ in draft.open_places()])
-        draft.problems.add(name, f"like has no place for it. Add a Rule or a Skip, or exclude it.{near}")
+        near = unfilled.nearest(name)
+        draft.problems.add(
+            name, f"like has no place for it. Add a Rule, or leave it out with {excluding(dotted(path))}.{near}"
+        )
     elif target.torch_optimizers or target.optax is not None:
-        draft.problems.add(name, "like's optimizer has no place for it. Skip it, or exclude it.")
+        draft.problems.add(name, f"like's optimizer has no place for it. Leave it out with {excluding(dotted(path))}.")
     else:
-        section = dotted(source.optax or source.torch_optimizers[0])
+        roots = [*source.torch_optimizers, source.optax or ()]
+        root = next(root for root in roots if path[: len(root)] == root)
+        section = dotted(root or path[:1])
         draft.problems.add(section, f"like has no optimizer. Give it one, or leave this out with {excluding(section)}.")
 
 
@@ -113,15 +117,23 @@ def fill_from_like(crossing: Crossing) -> None:
     target, draft, undoing = crossing.target, crossing.draft, crossing.request.undoing
     keeps_plain = not (crossing.forward or crossing.by_name)
     assert target
-    in_model = _names(target)
-    sources = [crossing.source.name(path) for path in crossing.source.leaves]
+    in_model = target.names()
+    model = {path: name for name, path in target.model.items()}
+    slot_names = dict(crossing.slot_names)
+    if target.optax is not None and crossing.rules:
+        slot_names |= {slot.path: slot.name for slot in optax_form.read(target).slots}
+    sources = Neighbours(map(crossing.source.name, crossing.source.leaves))
     for path, leaf in draft.open_places():
         name = target.name(path)
-        statement = crossing.statement(target, [name, in_model.get(path) or crossing.slot_names.get(path, "")])
+        statement = crossing.statement(target, [name, in_model.get(path) or slot_names.get(path, "")])
         is_free = is_empty(leaf) or (keeps_plain and not isinstance(leaf, LazyTensor))
         if isinstance(leaf, Refused):
-            if not isinstance(statement, Skip):
-                draft.problems.add(name, f"like's entry {leaf.reason}. Skip it.")
+            if isinstance(statement, Skip):
+                draft.omit(path, statement.reason)
+            else:
+                draft.problems.add(
+                    name, f"like's entry {leaf.reason}. Add {one_sided('Skip', target.separator, name)}."
+                )
         elif has_value(leaf) and (statement or is_free or undoing or crossing.request.lenient):
             draft.keep(path, statement.reason if statement else "")
         elif isinstance(statement, Skip) or (statement and undoing):
@@ -132,9 +144,7 @@ def fill_from_like(crossing: Crossing) -> None:
                 "a Keep takes its value from like, where it is abstract. Give it a value there, or take it out.",
             )
         elif not crossing.matcher.has_failed(in_model.get(path) or crossing.slot_names.get(path, "")):
-            word = "jax" if target.separator == "/" else "torch"
-            near = nearest(name.replace(target.separator, crossing.source.separator), sources)
-            draft.problems.add(
-                name,
-                f'like has it, and nothing fills it. Add a Rule, or Keep({word}="{in_model.get(path, name)}").{near}',
-            )
+            kind = "Keep" if has_value(leaf) else "Skip"  # a Keep needs a value to keep
+            remedy = one_sided(kind, target.separator, model.get(path, name))
+            near = sources.nearest(name.replace(target.separator, crossing.source.separator))
+            draft.problems.add(name, f"like has it, and nothing fills it. Add a Rule, or {remedy}.{near}")

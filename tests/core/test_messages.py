@@ -1,7 +1,7 @@
 """How errors fold, spell options and show names."""
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from bridge.core.errors import BridgeError, Damaged, Problems, parsing
@@ -10,6 +10,7 @@ from bridge.core.remedies import Dialect, option, speaking
 from bridge.core.text import folded_lines
 
 
+@example({(0, 0), (1, 1)})
 @given(st.sets(st.tuples(st.integers(0, 11), st.integers(0, 3)), min_size=1))
 def test_folded_names_match_exactly_what_was_folded(pairs):
     globs = folded_lines(f"layers.{n}.experts.{x}.w" for n, x in sorted(pairs))
