@@ -78,6 +78,7 @@ class Writer:
 
     tensors: dict[str, LazyTensor]
     shapes: dict[str, Shape]  # of each tensor's blocks
+    shared = False  # whether several ranks write into its files
 
     def __init__(self, tree: Any, manifest: Manifest, budget: Budget) -> None:
         self.tree, self.manifest, self.budget = tree, manifest, budget

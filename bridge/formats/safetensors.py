@@ -161,12 +161,12 @@ class SafetensorsWriter(Writer):
 
     def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
         file, start = self._places[block.name]
-        return write_slab(path / file, start, block, data)
+        return write_slab(path / file, start, block, data, self.shared)
 
     def finish(self, path: Path, receipts: Mapping[str, list[Receipt]]) -> None:
         manifest = replace(self.manifest, checksums={name: [combined(receipts[name])] for name in self.tensors})
         for file, shard in self._files.items():
-            write_at(path / file, [0], self._header(shard, manifest))
+            write_at(path / file, [0], self._header(shard, manifest), self.shared)
         if self._sharded:
             index = {
                 "metadata": {"total_size": sum(tensor.nbytes for tensor in self.tensors.values())},

@@ -103,12 +103,14 @@ class DcpWriter(Writer):
 
     def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
         if block.name in self._slabs:
-            return write_slab(path / _VALUES, self._slabs[block.name], block, data)
+            return write_slab(path / _VALUES, self._slabs[block.name], block, data, self.shared)
         layout = _chunk_layout(data.shape, data.dtype)
         with self._lock:  # each thread appends to a file of its own, since writes to one file take turns
             number, start = end = self._ends.setdefault(threading.get_ident(), [len(self._ends) + 1, 0])
             end[1] += layout.size
         file, crc = f"__{rank}_{number}.distcp", zlib_ng.crc32(raw(data))
+        if start == 0:
+            (path / file).touch()
         ((tensor, offset),) = layout.starts.items()
         *head, (tail_offset, tail) = layout.frame({tensor: crc})
         write_at(path / file, [start], b"".join(part for _, part in head))
@@ -129,7 +131,7 @@ class DcpWriter(Writer):
                 start, layout = self._values[key]
                 crcs = {t: combined(receipts.get(self._slab_names.get((key, t), ""), ())) for t in layout.starts}
                 for offset, data in layout.frame(crcs):
-                    write_at(path / _VALUES, [start + offset], data)
+                    write_at(path / _VALUES, [start + offset], data, self.shared)
                 whole = _VALUES, start, layout.size
             if key not in self._chunked:
                 entries[key] = instance(f"{CLASSES}.BytesStorageMetadata")

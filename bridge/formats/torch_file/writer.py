@@ -29,9 +29,9 @@ class TorchWriter(Writer):
         path.touch()
 
     def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
-        return write_slab(path, self._layout.starts[block.tensor], block, data)
+        return write_slab(path, self._layout.starts[block.tensor], block, data, self.shared)
 
     def finish(self, path: Path, receipts: Mapping[str, list[Receipt]]) -> None:
         crcs = {tensor: combined(receipts[name]) for name, tensor in self.tensors.items()}
         for offset, data in self._layout.frame(crcs):
-            write_at(path, [offset], data)
+            write_at(path, [offset], data, self.shared)
