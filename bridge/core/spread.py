@@ -14,20 +14,33 @@ from bridge.core.tensor import LazyTensor, Mosaic
 Holders = tuple[tuple[Box, tuple[int, ...]], ...]  # each shard, with the ranks that have it
 
 
+class Parcels:
+    """The files in which ranks leave parts of one tensor for each other. Copies of the tensor share this object."""
+
+    prefix: Path | None = None  # of the files' names, while a checkpoint is being written
+
+    def file(self, box: Box) -> Path:
+        if self.prefix is None:
+            raise BridgeError("Part of this tensor is on another rank. Make it whole first, with bridge.gather.")
+        return Path(f"{self.prefix}-{'-'.join(map(str, (*box.start, *box.stop)))}")
+
+
 class Held(LazyTensor):
-    """One shard. A rank that lacks it reads the parcels that a holder has left for it in the `parcels` folder."""
+    """One shard. A rank that lacks it reads the parcels that a holder has left for it."""
 
     def __init__(self, owner: "Spread", row: int, local: LazyTensor | None) -> None:
         box, self.ranks = owner.holders[row]
         super().__init__(box.shape, owner.dtype)
-        self.owner, self.corner, self.local = owner, box.start, local
+        self._parcels, self._corner, self.local = owner.parcels, box.start, local
+
+    def parcel(self, box: Box) -> Path:
+        """The file for a box of this shard."""
+        return self._parcels.file(box.shifted(self._corner))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         if self.local:
             return self.local.read(box, out)
-        if self.owner.parcels is None:
-            raise BridgeError("Part of this tensor is on another rank. Gather it first, or leave it out.")
-        data = np.fromfile(self.owner.parcel(box.shifted(self.corner)), np.uint8)
+        data = np.fromfile(self.parcel(box), np.uint8)
         return copy_into(out, data.view(self.dtype).reshape(box.shape))
 
 
@@ -35,7 +48,6 @@ class Spread(Mosaic):
     """`local(box)` is a shard if this rank has it, and else None."""
 
     spread = True
-    parcels: Path | None = None  # the start of its parcels' file names
 
     def __init__(
         self, shape: Shape, dtype: np.dtype, holders: Holders, local: Callable[[Box], LazyTensor | None]
@@ -43,12 +55,13 @@ class Spread(Mosaic):
         starts, sizes = [box.start for box, _ in holders], [box.shape for box, _ in holders]
         super().__init__(shape, dtype, starts, sizes, lambda row: Held(self, row, local(holders[row][0])))
         self.holders = holders
-
-    def parcel(self, box: Box) -> Path:
-        return Path(f"{self.parcels}-{'-'.join(map(str, (*box.start, *box.stop)))}")
+        self.parcels = Parcels()
 
     @property
     def grain(self) -> Shape:
+        if not self.box.size:
+            return self.shape
+
         def cell(length: int, starts: Sequence[int]) -> int:
             common = math.gcd(*starts) or length
             # Shards such as 2, 1, 2, 1 fit no regular grid but a very fine one, which is not worth having.

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from bridge.core.errors import BridgeError
 from bridge.core.executor import Block
+from bridge.core.remedies import option
 from bridge.core.spread import shards_needed
 from bridge.core.tensor import roots
 
@@ -29,6 +31,11 @@ def shares(blocks: Sequence[Block], members: Sequence[int], plain_on_first: bool
             continue
         held: Counter[int] = Counter()
         for shard, box in needed:
+            if found.keys().isdisjoint(shard.ranks):
+                raise BridgeError(
+                    f"Part of {block.name} is on rank {shard.ranks[0]}, which takes no part in this call. "
+                    f"Leave {option('group')} out, and make the call on every rank."
+                )
             held.update({rank: box.size for rank in shard.ranks if rank in found})
         writer = min(held, key=lambda rank: (-held[rank], load[rank]))
         load[writer] += block.nbytes

@@ -43,8 +43,9 @@ def write(
     total = sum(block.nbytes for block in blocks)
     team.agree(
         {name: f"{tensor!r} in blocks of {writer.shapes[name]}" for name, tensor in writer.tensors.items()}
-        | {"the destination": destination.name}
+        | {"the destination": str(destination), "the format": type(writer).__name__}
     )
+    writer.shared = team.size > 1
     staged: list[Staging] = []
     receipts: list[Receipt] = []
 
@@ -58,14 +59,12 @@ def write(
     def leave_parcels() -> None:
         if not path.parent.is_dir():
             raise BridgeError(f"This rank cannot see {path.parent}. The destination must be on a shared file system.")
-        spread = dict.fromkeys(
-            root for tensor in writer.tensors.values() for root in roots(tensor) if isinstance(root, Spread)
-        )
-        for number, tensor in enumerate(spread):
-            tensor.parcels = path.parent / f"parcel-{number}"
+        spread = [root for tensor in writer.tensors.values() for root in roots(tensor) if isinstance(root, Spread)]
+        for number, parcels in enumerate(dict.fromkeys(tensor.parcels for tensor in spread)):
+            parcels.prefix = path.parent / f"parcel-{number}"
         for number, position in share.parcels:
             shard, box = list(shards_needed(blocks[number].tensor, blocks[number].box))[position]
-            shard.owner.parcel(box.shifted(shard.corner)).write_bytes(raw(shard.load(box)))
+            shard.parcel(box).write_bytes(raw(shard.load(box)))
 
     @_writing_to(destination)
     def write_blocks(some: Sequence[Block]) -> None:

@@ -15,9 +15,10 @@ import torch.distributed as dist
 from bridge.core.box import Box, Shape, tile_shape
 from bridge.core.spread import Holders
 from bridge.core.team import Team
+from bridge.pytorch.layouts import Layout
 from bridge.pytorch.shards import Shards
 from bridge.pytorch.teams import GroupTeam, lost, own_rank
-from bridge.pytorch.tensors import as_bits, as_bytes
+from bridge.pytorch.tensors import as_bits, as_bytes, unwrapped
 
 ROUND_BYTES = 256 << 20  # of whole tensors in flight; two rounds' buffers exist at a time
 _PACKED_BYTES = 256 << 10
@@ -51,10 +52,25 @@ def _part(tensor: torch.Tensor, cuts: tuple) -> torch.Tensor:
     return tensor
 
 
+def _held_part(shards: Shards, route: _Route) -> torch.Tensor:
+    return as_bits(unwrapped(_part(shards.local[route.held], route.inside_held)))
+
+
+def _replicas(holders: Holders, layout: Layout | None) -> dict[int, int]:
+    """For each rank, its replica's position in every shard's list of ranks."""
+    positions = {member: position for _, ranks in holders for position, member in enumerate(ranks)}
+    if layout and holders:  # a rank whose shard is empty is in no list, and yet belongs to a replica
+        for position, holder in enumerate(holders[0][1]):
+            positions |= dict.fromkeys(layout.shard_group(holder), position)
+    return positions
+
+
 @lru_cache(maxsize=4096)
-def _routes(holders: Holders, wanted: Wanted, window: Box, rank: int) -> tuple[list[_Route], ...]:
+def _routes(
+    holders: Holders, layout: Layout | None, wanted: Wanted, window: Box, rank: int
+) -> tuple[list[_Route], ...]:
     """What `rank` copies, sends and receives. A receiver is served by the replica that it belongs to."""
-    replica = {member: position for _, ranks in holders for position, member in enumerate(ranks)}
+    replica = _replicas(holders, layout)
     copies, sends, receives = (list[_Route]() for _ in range(3))
     for receiver, box in wanted:
         for held, ranks in holders:
@@ -170,13 +186,12 @@ def exchange(orders: Sequence[Order], team: Team) -> list[dict[Box, torch.Tensor
         this = _Round(wire)
         for number, window in batch:
             (shards, wanted, _), result = orders[number], results[number]
-            copies, sends, receives = _routes(shards.holders, wanted, window, rank)
+            copies, sends, receives = _routes(shards.holders, shards.layout, wanted, window, rank)
             places = {box: as_bits(tensor) for box, tensor in result.items()}
             for route in copies:
-                piece = _part(as_bits(shards.local[route.held]), route.inside_held)
-                this.copies.append((_part(places[route.wanted], route.inside_wanted), piece))
+                this.copies.append((_part(places[route.wanted], route.inside_wanted), _held_part(shards, route)))
             for route in sends:
-                this.send(route.peer, _part(as_bits(shards.local[route.held]), route.inside_held))
+                this.send(route.peer, _held_part(shards, route))
             for route in receives:
                 this.receive(route.peer, _part(places[route.wanted], route.inside_wanted))
         this.pack()

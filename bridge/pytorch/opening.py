@@ -1,11 +1,11 @@
 """Live torch state as lazy tensors."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from bridge.core.box import Box
 from bridge.core.spread import Spread
@@ -15,7 +15,7 @@ from bridge.core.tree import Path, labels
 from bridge.core.values import Refused
 from bridge.pytorch import internals
 from bridge.pytorch.shards import SHARDED, Shards, examine
-from bridge.pytorch.tensors import TorchTensor, numpy_dtype, resolved
+from bridge.pytorch.tensors import TorchTensor, holds_twin, is_wrapper, numpy_dtype, resolved
 
 
 class TorchSpread(Spread):
@@ -38,29 +38,32 @@ def data_of(tensor: LazyTensor) -> Any:
     return resolved(tensor.live) if isinstance(tensor, TorchTensor) else None
 
 
-def _identities(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Values that are equal for tied tensors, even once `state_dict` has detached them."""
-    local = {name: internals.local_tensor(t) if isinstance(t, DTensor) else t for name, t in tensors.items()}
-    is_plain = {
-        name: type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout == torch.strided for name, t in local.items()
-    }
-    pointers = {name: is_plain[name] and tensor.data_ptr() for name, tensor in local.items()}
-    uses = Counter(pointers.values())
+def _memory(tensor: torch.Tensor) -> Hashable | None:
+    """A value that is equal for tensors that show the same memory in the same way, or None if that cannot be told."""
+    if isinstance(tensor, SHARDED) or tensor.layout != torch.strided or tensor.is_nested or is_lazy(tensor):
+        return None
+    if is_wrapper(tensor):
+        inner = {name: _memory(value) for name, value in vars(tensor).items() if isinstance(value, torch.Tensor)}
+        if not inner or None in inner.values():
+            return None
+        return type(tensor), tensor.shape, *((name, inner.get(name, id(value))) for name, value in vars(tensor).items())
+    if not (pointer := tensor.data_ptr()):
+        return None
+    return pointer, tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
-    def identity(name: str) -> Any:
-        tensor, data = tensors[name], local[name]
-        if not pointers[name] or uses[pointers[name]] == 1:
-            return id(tensor)
-        view = pointers[name], data.dtype, data.device, data.shape, data.stride(), data.is_conj(), data.is_neg()
-        return (*view, tensor.shape, getattr(tensor, "placements", None))
 
-    return {name: identity(name) for name in sorted(tensors)}
+def identity(tensor: torch.Tensor) -> Hashable:
+    """A value that is equal for tied tensors, even once `state_dict` has detached them."""
+    if not isinstance(tensor, DTensor):
+        return _memory(tensor) or id(tensor)
+    memory = _memory(internals.local_tensor(tensor))
+    return (memory, tensor.shape, tensor.placements) if memory else id(tensor)
 
 
 def ties(tensors: Mapping[str, Any], team: Team) -> dict[str, str]:
     """For each name, the first that is the same tensor on every rank where it can be told. An empty shard cannot."""
     first: dict[Any, str] = {}
-    mine = {name: first.setdefault(identity, name) for name, identity in _identities(tensors).items()}
+    mine = {name: first.setdefault(identity(tensors[name]), name) for name in sorted(tensors)}
     mute = {name for name, t in tensors.items() if isinstance(t, DTensor) and not internals.local_tensor(t).numel()}
     reports = team.exchange(({name: to for name, to in mine.items() if to != name}, mute))
     claims = {name: to for found, _ in reports for name, to in found.items()}
@@ -85,17 +88,28 @@ def lazy_tensors(tensors: Mapping[Path, Any], team: Team) -> dict[Path, Any]:
     return {path: lazy.get(originals[name]) or lazy[name] for path, name in names.items()}
 
 
-def _lazy(tensor: Any, shards: Shards | None) -> LazyTensor | Refused:
-    if (dtype := numpy_dtype(tensor.dtype)) is None:
+def refusal_of(tensor: torch.Tensor) -> Refused | None:
+    """Why a tensor's values cannot be read, if they cannot."""
+    if numpy_dtype(tensor.dtype) is None:
         return Refused(f"has the dtype {tensor.dtype}, which JAX lacks")
+    if isinstance(tensor, SHARDED):
+        return None
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return Refused("is a sparse or nested tensor")
+    if hasattr(tensor, "__tensor_flatten__") and not holds_twin(tensor):
+        return Refused(f"is a {type(tensor).__name__}, whose data is not plain until you dequantize it")
+    return None
+
+
+def _lazy(tensor: Any, shards: Shards | None) -> LazyTensor | Refused:
+    if refused := refusal_of(tensor):
+        return refused
     lazy: LazyTensor
     if shards:
         lazy = TorchSpread(shards, tensor)
-    elif tensor.layout != torch.strided or tensor.is_nested:
-        return Refused("is a sparse or nested tensor")
-    elif hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "wait"):
-        return Refused(f"is a {type(tensor).__name__}, whose data is not plain. Dequantize it")
     else:
+        dtype = numpy_dtype(tensor.dtype)
+        assert dtype is not None
         lazy = TorchTensor(tensor.wait() if hasattr(tensor, "wait") else tensor, dtype)
     lazy.role = "parameter" if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad else "tensor"
     return lazy

@@ -17,7 +17,7 @@ from bridge.pytorch.exchange import Order, exchange
 from bridge.pytorch.layouts import Layout, placements_of
 from bridge.pytorch.shards import Shards
 from bridge.pytorch.teams import own_rank
-from bridge.pytorch.tensors import as_bits, as_numpy, torch_dtype
+from bridge.pytorch.tensors import as_bits, as_numpy, is_wrapper, torch_dtype, unwrapped
 
 
 class Place(NamedTuple):
@@ -89,7 +89,7 @@ def fetch(
             for box in request.boxes:
                 held = source.local.get(box) if isinstance(source, Shards) else source
                 if isinstance(held, torch.Tensor):
-                    piece = held if tuple(held.shape) == box.shape else held[box.slices]
+                    piece = unwrapped(held if tuple(held.shape) == box.shape else held[box.slices])
                     fresh = {} if share else {"copy": True, "memory_format": torch.contiguous_format}
                     result[box] = as_bits(piece).to(request.device, **fresh).view(piece.dtype)
         _read(
@@ -116,7 +116,7 @@ def _read(pending: Sequence[tuple[Request, dict[Box, torch.Tensor]]], progress: 
         hosts = []
         for block, request, _ in batch:
             host = (request.into or {}).get(block.box)
-            if host is None or host.device.type != "cpu":
+            if host is None or host.device.type != "cpu" or is_wrapper(host):
                 host = torch.empty(block.box.shape, dtype=torch_dtype(block.tensor.dtype), device="cpu")
             hosts.append(host)
         executor.fill(

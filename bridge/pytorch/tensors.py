@@ -27,6 +27,32 @@ def resolved(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether a subclass computes its operations itself. Its own memory, if it has any, need not hold its values."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def holds_twin(tensor: torch.Tensor) -> bool:
+    """Whether an attribute is a tensor of the same shape and dtype, as in a wrapper that is not quantized."""
+    inner = [value for value in vars(tensor).values() if isinstance(value, torch.Tensor)]
+    return any((one.shape, one.dtype) == (tensor.shape, tensor.dtype) for one in inner)
+
+
+def plain_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The values in new, contiguous memory. A wrapper subclass gives them through its own `copy_`."""
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if is_wrapper(tensor):
+        result.copy_(tensor.detach())
+    else:
+        as_bits(result).copy_(as_bits(resolved(tensor)))
+    return result
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` itself, or a plain copy if it is a wrapper subclass."""
+    return plain_copy(tensor, tensor.device) if is_wrapper(tensor) else tensor
+
+
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view as integers, if the dtype is one that some back end may fail to copy."""
     return tensor if tensor.dtype in _ORDINARY else tensor.view(_INTEGERS[tensor.element_size()])
@@ -49,4 +75,5 @@ class TorchTensor(LazyTensor):
         self.live, self.abstract = tensor, tensor.is_meta
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        copy_into(out, as_numpy(resolved(self.live.detach()[box.slices]).cpu(), self.dtype))
+        piece = unwrapped(self.live.detach()[box.slices])
+        copy_into(out, as_numpy(resolved(piece).cpu(), self.dtype))
