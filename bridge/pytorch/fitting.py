@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from bridge.core.box import Box
-from bridge.core.errors import InvalidValue, Problems, nearest, warn
+from bridge.core.errors import InvalidValue, Problems, nearest
 from bridge.core.team import Team
 from bridge.core.tree import dotted, is_instance, walk
+from bridge.pytorch.dotted_state import is_flattened, unflattened
 from bridge.pytorch.flat import Flattened
+from bridge.pytorch.hooks import LoadHooks
 from bridge.pytorch.job import Job, extras, members
 from bridge.pytorch.placing import Place, Request, fetch
 from bridge.pytorch.shards import Shards
@@ -22,6 +25,10 @@ from bridge.pytorch.tensors import as_bits, resolved
 Pieces = dict[Box, torch.Tensor]
 _TENSORS: Any = (torch.Tensor, Shards)
 _NOT_SETTINGS = {"params", "param_names", "initial_lr"}
+_COUNTERS = ("step", "mu_product", "eta", "mu")  # the slots that torch keeps as plain scalars, whatever the parameter
+_UNEXPECTED = "the model has no such entry. Remove it"
+_MISSING = "it is missing from the state. Add it"
+_HOST = torch.device("cpu")
 
 
 @dataclass
@@ -39,25 +46,23 @@ class OptimizerState(NamedTuple):
 
 
 class Fitting:
-    def __init__(self, job: Job, places: Mapping[str, Place], strict: bool) -> None:
-        self._job, self._places, self._strict = job, places, strict
-        self._problems = Problems()
+    """One rank's checks of one state. `places` has the layout of each "model.<name>" and "optim.<name>"."""
+
+    def __init__(self, job: Job, places: Mapping[str, Place], hooks: LoadHooks, strict: bool) -> None:
+        self._job, self._places, self._hooks, self._strict = job, places, hooks, strict
+        self.problems = Problems()
         self._requests: list[Request] = []
 
     def plan(self, state: Mapping[str, Any], live: Mapping[str, Any]) -> tuple[dict[str, Any], list[OptimizerState]]:
         """The model's and the optimizers' new state, with tensors still to be fetched. Raises with every problem."""
-        if not isinstance(state.get("model", None if self._strict else {}), Mapping):
-            raise InvalidValue(
-                'The state has no "model". Give it in the form that get_state returns. Nothing was changed.'
-            )
         weights, states = self._model(state.get("model", {}), live), []
         if self._job.optimizers and self._job.is_meta:
-            self._problems.add("model", "it is on the meta device. Call to_empty before you create the optimizer.")
+            self.problems.add("model", "it is on the meta device. Call to_empty before you create the optimizer.")
         elif self._job.optimizers and state.get("optim"):
             states = self._optimizers(state["optim"])
         elif self._job.optimizers and self._strict:
-            self._problems.add("optim", "it is missing from the state. Pass no optimizer, or strict=False.")
-        self._problems.raise_any("Nothing was changed.")
+            self.problems.add("optim", "it is missing from the state. Pass no optimizer, or strict=False.")
+        self.problems.raise_any("Nothing was changed.")
         return weights, states
 
     def fetched(self, planned: Any, team: Team) -> Any:
@@ -73,7 +78,7 @@ class Fitting:
 
     def _ask(self, name: str, value: Any, boxes: Sequence[Box], device: torch.device) -> int:
         if value.device.type == "meta":
-            self._problems.add(name, "it is on the meta device, so it has no values.")
+            self.problems.add(name, "it is on the meta device, so it has no values.")
         self._requests.append(Request(name, value if isinstance(value, Shards) else resolved(value), boxes, device))
         return len(self._requests) - 1
 
@@ -93,7 +98,7 @@ class Fitting:
 
         def copied(path: tuple, leaf: Any) -> Any:
             if is_instance(leaf, "jax", "Array"):
-                self._problems.add(name, "it is a jax.Array. Convert the state with to_torch.")
+                self.problems.add(name, "it is a jax.Array. Convert the state with to_torch.")
             if not isinstance(leaf, _TENSORS) or (not leaf.shape and torch.is_tensor(leaf)):
                 return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
             return self._placed(dotted((name, *path)), leaf, Place(device or leaf.device))
@@ -104,38 +109,55 @@ class Fitting:
         others = set(known)
         for name in given if self._strict else ():
             if name not in others:
-                self._problems.add(
+                self.problems.add(
                     f"{section}.{name}", f"{fault}, or pass strict=False.{nearest(str(name), map(str, others))}"
                 )
 
     def _model(self, given: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-        self._unknown("model", given, live, "the model has no such entry. Remove it")
-        self._unknown("model", live, given, "it is missing from the state. Add it")
-        weights, rounded = {}, []
+        hooks = self._hooks
+        self._unknown("model", [name for name in given if not hooks.covers(name)], live, _UNEXPECTED)
+        self._unknown("model", [name for name in live if not hooks.covers(name)], given, _MISSING)
+        weights = {}
         for name, value in given.items():
-            if name not in live:
-                continue
             label = f"model.{name}"
-            if name.endswith("_extra_state"):
+            if hooks.needs_whole(name):
+                weights[name] = self._copied(label, value, _HOST if isinstance(value, Shards) else None)
+            elif name not in live:
+                continue
+            elif name.endswith("_extra_state"):
                 weights[name] = self._copied(label, value)
-            elif not isinstance(value, _TENSORS):
-                self._problems.add(
-                    label, f"it is a {type(value).__name__}, not a tensor. Convert the state with to_torch."
-                )
-            elif tuple(value.shape) != tuple(live[name].size()):
-                self._problems.add(
-                    label, f"the state has {tuple(value.shape)}, and the model {tuple(live[name].size())}."
-                )
-            else:
+            elif self._is_tensor_of(name, value, tuple(live[name].size())):
                 weights[name] = self._placed(label, value, self._places[label], own_memory=self._job.is_meta)
-                rounded += [name] * (
-                    value.dtype != live[name].dtype and value.dtype.itemsize >= live[name].dtype.itemsize
-                )
-        if rounded and not self._problems:
-            warn(f"{len(rounded)} tensors, such as {rounded[0]}, are cast to the model's narrower dtype.")
         return weights
 
+    def _is_tensor_of(self, name: str, value: Any, shape: tuple[int, ...]) -> bool:
+        """Records a problem if it is not."""
+        if not isinstance(value, _TENSORS):
+            fault = f"it is a {type(value).__name__}, not a tensor. Convert the state with to_torch."
+        elif tuple(value.shape) != shape:
+            fault = f"the state has {tuple(value.shape)}, and the model {shape}."
+        else:
+            return True
+        self.problems.add(f"model.{name}", fault)
+        return False
+
+    def landed(self, weights: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+        """The value that each of the model's entries gets from the fetched `weights`, once its load hooks have run."""
+        rehearsal = self._hooks.rehearse(weights)
+        for path, error in rehearsal.failures.items():
+            self.problems.add(f"model.{path}".rstrip("."), f"its load hooks fail on this state. {error}")
+        self._unknown("model", rehearsal.unexpected, live.keys() - rehearsal.unexpected, _UNEXPECTED)
+        self._unknown("model", rehearsal.missing, weights.keys() - rehearsal.missing, _MISSING)
+        landed = {name: value for name, value in weights.items() if not self._hooks.covers(name)}
+        for name, value in rehearsal.landed.items():
+            if self._is_tensor_of(name, value, rehearsal.shapes[name]):
+                landed[name] = value
+        return landed
+
     def _optimizers(self, given: Mapping[str, Any]) -> list[OptimizerState]:
+        if is_flattened(given):
+            given, strays = unflattened(given)
+            self._unknown("optim", strays, (), "it belongs to no parameter of the state's param_groups. Remove it")
         job, state = self._job, given.get("state", {})
         groups = {name: group for group in given.get("param_groups", ()) for name in group.get("params", ())}
         if not groups or not all(isinstance(name, str) for name in groups):
@@ -169,17 +191,18 @@ class Fitting:
             for name, group in options.values()
         ]
         for name, settings in found[1:]:
-            if repr(settings) != repr(found[0][1]):
-                self._problems.add(
+            if _described(settings) != _described(found[0][1]):
+                self.problems.add(
                     f"optim.{name}", f"it shares a group with {found[0][0]}, but not in the state. Group them alike."
                 )
         for name, settings in found[:1] if self._strict else ():
             # Releases of torch add a setting now and then, and schedulers add theirs, but never both ways at once.
             mine, theirs = live.keys() - settings.keys() - _NOT_SETTINGS, settings.keys() - live.keys() - _NOT_SETTINGS
             if len(mine) > 1 and theirs:
-                self._problems.add(
+                self.problems.add(
                     f"optim.{name}",
-                    f"its group is another optimizer's: it has {sorted(theirs)}, and not {sorted(mine)}.",
+                    f"its group is another optimizer's: it has {sorted(theirs)}, and not {sorted(mine)}. "
+                    "Load the state into the kind of optimizer that made it, or pass no optimizer.",
                 )
         return self._copied(f"optim.{found[0][0]}.group", found[0][1]) if found else {}
 
@@ -192,12 +215,17 @@ class Fitting:
         (name,), slots = names, {}
         for slot, value in state.get(name, {}).items():
             label, before = f"optim.{name}.{slot}", optimizer.state.get(parameter, {}).get(slot)
-            if isinstance(value, _TENSORS) and value.shape and tuple(value.shape) == tuple(parameter.shape):
-                slots[slot] = self._placed(label, value, self._places[f"optim.{name}"])
-            elif isinstance(value, _TENSORS) and not _may_differ(value, parameter, before):
-                self._problems.add(
+            place = self._places[f"optim.{name}"]
+            if not isinstance(value, _TENSORS) or (not value.shape and slot in _COUNTERS):
+                slots[slot] = self._copied(label, value, parameter.device)
+            elif tuple(value.shape) == tuple(parameter.shape):
+                slots[slot] = self._placed(label, value, place)
+            elif not _may_differ(value, parameter, before):
+                self.problems.add(
                     label, f"the state has {tuple(value.shape)}, and its parameter {tuple(parameter.shape)}."
                 )
+            elif isinstance(before, DTensor) or (value.shape and type(optimizer) is torch.optim.Adafactor):
+                slots[slot] = self._placed(label, value, place.replicated(value.shape))
             else:
                 slots[slot] = self._copied(label, value, parameter.device)
         return slots
@@ -205,7 +233,7 @@ class Fitting:
     def _flat_slots(self, parameter: nn.Parameter, parts: list[Flattened], states: list[Mapping[str, Any]]) -> dict:
         """FSDP1's slots: this rank's runs of every part, side by side as in the parameter."""
         if any(state.keys() != states[0].keys() for state in states):
-            self._problems.add(
+            self.problems.add(
                 f"optim.{parts[0].name}",
                 "the parameters of its FSDP unit must all have the same slots. Use use_orig_params=True.",
             )
@@ -216,14 +244,14 @@ class Fitting:
             label = f"optim.{parts[0].name}.{slot}"
             if not (isinstance(first, _TENSORS) and first.shape):
                 if len(set(map(repr, values))) > 1:
-                    self._problems.add(
+                    self.problems.add(
                         label, "it differs between the parameters of one FSDP unit. Use use_orig_params=True."
                     )
                 slots[slot] = self._copied(label, first)
             elif [(tuple(value.shape), value.dtype) for value in values] != [
                 (part.shape, first.dtype) for part in parts
             ]:
-                self._problems.add(
+                self.problems.add(
                     label, "the slots of its FSDP unit must have their parameters' shapes, and one dtype."
                 )
             else:
@@ -235,6 +263,11 @@ class Fitting:
                     asked, lambda *found, dtype=first.dtype: _side_by_side(parameter, parts, found, dtype)
                 )
         return slots
+
+
+def _described(settings: Mapping[str, Any]) -> dict[str, str]:
+    """A group's settings, in a form that can be compared."""
+    return {key: repr(value.tolist() if torch.is_tensor(value) else value) for key, value in settings.items()}
 
 
 def _may_differ(value: Any, parameter: nn.Parameter, before: Any) -> bool:

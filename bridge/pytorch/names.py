@@ -3,14 +3,20 @@
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from bridge.pytorch import internals
 
 
-def _wrapped_child(module: Any) -> str | None:
+def wrapped_child(module: Any) -> str | None:
     """Told by the type, so that a real child called `module` keeps its name."""
     torchs = (base.__name__ for base in type(module).__mro__ if base.__module__.startswith("torch."))
     return next((internals.WRAPPED[name] for name in torchs if name in internals.WRAPPED), None)
+
+
+def is_shown_wrapper(module: nn.Module) -> bool:
+    """Whether it is a wrapper whose child's name is in the keys of a state dict."""
+    return wrapped_child(module) not in (None, *internals.HIDDEN)
 
 
 def clean(model: nn.Module, key: str) -> str:
@@ -18,7 +24,7 @@ def clean(model: nn.Module, key: str) -> str:
     module: Any = model
     kept = []
     for step in key.split("."):
-        while (inner := _wrapped_child(module)) and inner != step:
+        while (inner := wrapped_child(module)) and inner != step:
             module = internals.child(module, inner)
         kept += [] if inner else [step]
         module = internals.child(module, step)
@@ -28,7 +34,7 @@ def clean(model: nn.Module, key: str) -> str:
 def modules(model: nn.Module) -> dict[str, nn.Module]:
     """Every module but the wrappers, by its clean name."""
     found = model.named_modules(remove_duplicate=False)
-    return {clean(model, name): module for name, module in found if not _wrapped_child(module)}
+    return {clean(model, name): module for name, module in found if not wrapped_child(module)}
 
 
 def parameters(model: nn.Module) -> dict[nn.Parameter, str]:
@@ -44,7 +50,7 @@ def tensors(model: nn.Module) -> tuple[dict[str, tuple[int, ...]], dict[str, obj
     identities: dict[str, object] = {}
     flattened = internals.fsdp1_parameters(model)
     for prefix, module in modules(model).items():
-        own = {name: (tuple(t.shape), id(t)) for name, t in internals.saved_tensors(module).items()}
+        own = {name: (tuple(t.shape), id(t)) for name, t in internals.saved_tensors(module).items() if not is_lazy(t)}
         for name, (shape, identity) in (own | flattened.get(module, {})).items():
             shapes[key := f"{prefix}.{name}".lstrip(".")], identities[key] = shape, identity
     return shapes, identities

@@ -17,7 +17,7 @@ from bridge.pytorch.exchange import Order, exchange
 from bridge.pytorch.layouts import Layout, placements_of
 from bridge.pytorch.shards import Shards
 from bridge.pytorch.teams import own_rank
-from bridge.pytorch.tensors import as_bits, as_numpy, is_wrapper, torch_dtype, unwrapped
+from bridge.pytorch.tensors import as_bits, as_numpy, is_wrapper, plain_copy, torch_dtype, unwrapped
 
 
 class Place(NamedTuple):
@@ -44,6 +44,19 @@ class Place(NamedTuple):
         if self.sharded is not None:
             return [Box.at(s.metadata.shard_offsets, s.metadata.shard_sizes) for s in self.sharded.local_shards()]
         return [Box.whole(shape)]
+
+    def cut(self, whole: torch.Tensor) -> Any:
+        """A whole tensor, as this rank's part of it."""
+        if self.layout is None and self.sharded is None:
+            return whole.to(self.device)
+        pieces = {box: plain_copy(whole[box.slices], self.device) for box in self.boxes(whole.shape)}
+        return self.assemble(pieces, whole.dtype)
+
+    def replicated(self, shape: Sequence[int]) -> "Place":
+        """The place of a tensor of this shape that is whole on every rank of the same mesh."""
+        if self.layout is None:
+            return Place(self.device)
+        return self._replace(layout=Layout(tuple(shape), self.layout.grid, (None,) * len(self.layout.cuts)))
 
     def assemble(self, pieces: Mapping[Box, torch.Tensor], dtype: torch.dtype) -> Any:
         if self.sharded is not None:

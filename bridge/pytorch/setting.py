@@ -8,15 +8,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from bridge.core.box import Box
-from bridge.core.errors import InvalidType, InvalidValue
+from bridge.core.errors import InvalidType, InvalidValue, warn
 from bridge.core.team import Team
+from bridge.core.text import counted
 from bridge.core.tree import Path, dotted, flatten, labels, walk
-from bridge.pytorch import flat
-from bridge.pytorch.fitting import Fitting, OptimizerState
+from bridge.pytorch import flat, internals
+from bridge.pytorch.fitting import Fitting
+from bridge.pytorch.hooks import LoadHooks
 from bridge.pytorch.job import Job, members
 from bridge.pytorch.placing import Place
 from bridge.pytorch.shards import SHARDED, Shards, examine
+from bridge.pytorch.stepping import Stepping, load_slots
 from bridge.pytorch.tensors import resolved
+from bridge.pytorch.tied import check_ties, tied_names
 
 
 def set_state(
@@ -29,34 +33,109 @@ def set_state(
 ) -> None:
     """Load what `get_state` gives, sharded in any way or whole. Every rank of a sharded model must call it.
 
-    With `broadcast_from_rank0`, the first rank's whole state is used, and the others' `state` is not looked at. With
-    `strict=False`, missing entries stay as they are and unknown ones are ignored. Optimizer slots keep their dtypes.
-    `state` is copied from, and never changed.
+    Everything is checked before anything changes. The modules' load hooks run as in `load_state_dict`, so a state
+    with the keys of an older release loads too. Optimizer slots keep their dtypes, as far as the optimizer can step
+    with them: torch's own get narrow ones widened, and round wide ones at their next step.
+
+    Args:
+        model: A module, which may be wrapped by DDP, FSDP, `torch.compile` or activation checkpointing.
+        optimizers: The optimizers of its parameters, if they are to be loaded too.
+        state: `{"model": ..., "optim": ...}` by clean parameter names. "optim" may also be in torch's flattened
+            form. It is copied from, and never changed.
+        strict: If false, missing entries stay as they are and unknown ones are ignored.
+        broadcast_from_rank0: Use the first rank's whole state. The others' `state` is not looked at.
+
+    Raises:
+        BridgeError: On every rank, if the state does not fit, has different values for a tied parameter, or has
+            slots that the optimizer could not step from.
     """
     job = Job(model, optimizers)
     team = job.replicas() if broadcast_from_rank0 else job.team
     team.local(job.check_optimizers)
     given = _broadcast(state, team) if broadcast_from_rank0 else _examined(team.local(lambda: _checked(state)), team)
-    live, keys = job.state_dict()
-    targets = {f"model.{name}": live[key] for name, key in keys.items()}
+    state_dict, keys = job.state_dict()
+    live = {name: state_dict[key] for name, key in keys.items()}
+    places = _places(job, live, team)
+    tied = tied_names(model, live, team)
+
+    def plan() -> tuple[LoadHooks, Fitting, Any]:
+        hooks = LoadHooks(model, _model_of(given, strict), live, internals.versions_of(state_dict), strict)
+        fitting = Fitting(job, places, hooks, strict)
+        return hooks, fitting, fitting.plan(given, live)
+
+    hooks, fitting, planned = team.local(plan)
+    weights, states = fitting.fetched(planned, team)
+    steppers = [Stepping(one, lambda parameter: job.names_of(parameter)[0], fitting.problems) for one in job.optimizers]
+
+    def check() -> dict[str, Any]:
+        landed = fitting.landed(weights, live)
+        check_ties(tied, landed, live, places, fitting.problems)
+        for stepper, found in zip(steppers, states, strict=False):
+            stepper.fit(found.slots, found.groups)
+        fitting.problems.raise_any("Nothing was changed.")
+        _warn_of_rounding(landed, live)
+        for stepper in steppers:
+            stepper.warn()
+        return landed
+
+    landed = team.local(check)
+    weights |= {name: value for name, value in _tied_values(job, tied, landed).items() if not hooks.covers(name)}
+    with flat.sharded_state_dicts(model):
+        if hooks:
+            hooks.load(weights, places, landed, assign=job.is_meta)
+        else:
+            state_dict.update({keys[name]: value for name, value in weights.items()})
+            model.load_state_dict(state_dict, assign=job.is_meta)
+    for optimizer, stepper, found in zip(job.optimizers, steppers, states, strict=False):
+        load_slots(optimizer, found.slots, found.groups)
+        optimizer.state.update(found.extras)
+        stepper.round_at_next_step()
+
+
+def _places(job: Job, live: Mapping[str, Any], team: Team) -> dict[str, Place]:
+    """Where each of the model's tensors is, and each parameter of an optimizer. Collective."""
+    targets = {f"model.{name}": value for name, value in live.items()}
     targets |= {f"optim.{job.names[p]}": p for one in job.optimizers for p in members(one) if p not in job.flattened}
     shards = examine({name: tensor for name, tensor in targets.items() if isinstance(tensor, SHARDED)}, team)
-    places = {name: Place.of(tensor, shards.get(name)) for name, tensor in targets.items() if torch.is_tensor(tensor)}
+    return {name: Place.of(tensor, shards.get(name)) for name, tensor in targets.items() if torch.is_tensor(tensor)}
 
-    fitting = Fitting(job, places, strict)
-    planned = team.local(lambda: fitting.plan(given, {name: live[key] for name, key in keys.items()}))
-    weights, states = fitting.fetched(planned, team)
-    live.update({keys[name]: value for name, value in weights.items()})
-    with flat.sharded_state_dicts(model):
-        model.load_state_dict(live, assign=job.is_meta)
-    for optimizer, found in zip(job.optimizers, states, strict=False):
-        _load(optimizer, found)
+
+def _tied_values(job: Job, tied: Iterable[list[str]], landed: Mapping[str, Any]) -> dict[str, Any]:
+    """One value for all the names of each tied tensor, so that a name which the state lacks cannot undo the load."""
+    parameters = set(job.names.values())
+    values: dict[str, Any] = {}
+    for group in tied:
+        if given := [landed[name] for name in group if name in landed]:
+            value = given[0]
+            if job.is_meta and not parameters.isdisjoint(group):  # assigning would make a parameter for each name
+                value = nn.Parameter(value, requires_grad=False)
+            values |= dict.fromkeys(group, value)
+    return values
+
+
+def _warn_of_rounding(landed: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    rounded = []
+    for name, value in landed.items():
+        own: Any = live.get(name)
+        is_cast = torch.is_tensor(value) and torch.is_tensor(own) and value.dtype != own.dtype
+        if is_cast and value.dtype.itemsize >= own.dtype.itemsize and not name.endswith("_extra_state"):
+            rounded.append(name)
+    if rounded:
+        verb = "is" if len(rounded) == 1 else "are"
+        warn(f"{counted(len(rounded), 'tensor')}, such as {rounded[0]}, {verb} cast to the model's narrower dtype.")
 
 
 def _checked(state: Any) -> Mapping[str, Any]:
     if not isinstance(state, Mapping):
         raise InvalidType(f"state must be a dict as get_state returns it, not {type(state).__name__}.")
     return state
+
+
+def _model_of(state: Mapping[str, Any], strict: bool) -> Mapping[str, Any]:
+    weights = state.get("model", None if strict else {})
+    if not isinstance(weights, Mapping):
+        raise InvalidValue('The state has no "model". Give it in the form that get_state returns. Nothing was changed.')
+    return weights
 
 
 def _examined(state: Mapping[str, Any], team: Team) -> Any:
@@ -87,20 +166,3 @@ def _broadcast(state: Any, team: Team) -> Any:
         return Shards(box.shape, leaf.dtype, torch.device("cpu"), ((box, (team.members[0],)),), local)
 
     return walk(held, outline)
-
-
-def _load(optimizer: Optimizer, state: OptimizerState) -> None:
-    parameters = members(optimizer)
-    numbers = iter(range(len(parameters)))
-    groups = [
-        {**live, **settings, "params": [next(numbers) for _ in live["params"]]}
-        for live, settings in zip(optimizer.param_groups, state.groups, strict=True)
-    ]
-    optimizer.load_state_dict(
-        {"state": {n: slots for n, slots in enumerate(state.slots) if slots}, "param_groups": groups}
-    )
-    if type(optimizer).load_state_dict is Optimizer.load_state_dict:  # which casts every slot to its parameter's dtype
-        for parameter, slots in zip(parameters, state.slots, strict=True):
-            if slots:
-                optimizer.state[parameter].update({slot: value for slot, value in slots.items() if slot != "step"})
-    optimizer.state.update(state.extras)

@@ -1,0 +1,58 @@
+"""A tensor that a model has under several names can take only one value."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from bridge.core.errors import Problems
+from bridge.core.team import Team
+from bridge.pytorch import internals, names
+from bridge.pytorch.opening import ties
+from bridge.pytorch.placing import Place
+from bridge.pytorch.shards import SHARDED
+from bridge.pytorch.tensors import as_bytes, resolved, unwrapped
+
+
+def tied_names(model: nn.Module, live: Mapping[str, Any], team: Team) -> list[list[str]]:
+    """Each set of entries that are one tensor, or share all their memory. Collective."""
+    by_memory = ties({name: value for name, value in live.items() if torch.is_tensor(value)}, team)
+    _, by_object = names.tensors(model)
+    found: dict[object, list[str]] = {}
+    for name, first in by_memory.items():
+        found.setdefault(by_object.get(first, first), []).append(name)
+    return [group for group in found.values() if len(group) > 1]
+
+
+def check_ties(
+    groups: Iterable[list[str]],
+    values: Mapping[str, Any],
+    live: Mapping[str, Any],
+    places: Mapping[str, Place],
+    problems: Problems,
+) -> None:
+    """Name the tied entries whose values differ in this rank's shards, once they have the model's dtype."""
+    for group in groups:
+        given = [name for name in group if name in values]
+        for name in given[1:]:
+            place, dtype = places[f"model.{name}"], live[name].dtype
+            ours, theirs = _shards(values[name], place), _shards(values[given[0]], place)
+            if not all(_same_bits(one, other, dtype) for one, other in zip(ours, theirs, strict=True)):
+                problems.add(
+                    f"model.{name}",
+                    f"the model ties it to {given[0]}, and the state has different values for the two. Untie them "
+                    "in the model, or give both the same tensor.",
+                )
+
+
+def _shards(value: Any, place: Place) -> list[torch.Tensor]:
+    placed = value if isinstance(value, SHARDED) else place.cut(value)
+    if isinstance(placed, DTensor):
+        return [internals.local_tensor(placed)]
+    return [shard.tensor for shard in placed.local_shards()] if isinstance(placed, SHARDED) else [placed]
+
+
+def _same_bits(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
+    return torch.equal(*(as_bytes(resolved(unwrapped(tensor)).to(dtype)) for tensor in (first, second)))
