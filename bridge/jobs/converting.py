@@ -55,9 +55,8 @@ class Conversion:
                     f"After {planned.count} steps, this trainer numbers the folder {number}, not {self.step}."
                 )
             writer = destination.writer(planned, source, like, Budget.of(self.max_memory), self.notes)
-            return Prepared(
-                self, source.label, destination, writer, summarised(planned, destination.format), lopsided, started
-            )
+            summary = summarised(planned, destination.format)
+            return Prepared(self, source.label, destination, writer, summary, lopsided, started, tuple(planned.notes))
 
         return team.local(plan)
 
@@ -71,6 +70,7 @@ class Prepared:
     plan: Plan
     lopsided: bool
     started: float
+    warnings: tuple[str, ...] = ()  # the plan's notes, without those that only repeat what the user asked for
 
     def check(self) -> None:
         check_destination(self.destination.path, self.conversion.overwrite)
