@@ -24,7 +24,7 @@ def into_jax(
 ) -> Any:
     if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
         raise InvalidType(f"to_jax's mesh is the destination's, a jax.sharding.Mesh, and not a {type(mesh).__name__}.")
-    tensors = team.local(lambda: tensors_of(planned.tree, dtypes.IN_JAX, "JAX"))
+    tensors = team.local(lambda: tensors_of(planned, dtypes.IN_JAX, "JAX"))
     devices = None
     if team.size > 1 or any(
         is_instance(root.live, "torch", "Tensor") for _, t in tensors.values() for root in roots(t)

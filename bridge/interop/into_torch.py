@@ -1,5 +1,6 @@
 """Carries out a plan into torch tensors."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from bridge.core import dtypes
-from bridge.core.errors import BridgeError, InvalidType
+from bridge.core.box import Box
+from bridge.core.errors import BridgeError, InvalidType, Problems
 from bridge.core.executor import Progress
 from bridge.core.placements import Cut
 from bridge.core.team import Team
@@ -38,7 +40,7 @@ def into_torch(
     """With `in_place`, the tensors of `like` are filled, and returned."""
     if mesh is not None and not isinstance(mesh, dist.DeviceMesh):
         raise InvalidType(f"to_torch's mesh is the destination's, a DeviceMesh, and not a {type(mesh).__name__}.")
-    tensors = team.local(lambda: tensors_of(planned.tree, dtypes.IN_TORCH, "torch"))
+    tensors = team.local(lambda: tensors_of(planned, dtypes.IN_TORCH, "torch"))
     devices = None
     if any(_needs_jax(tensor, copy) for _, tensor in tensors.values()):
         from bridge.interop.devices import Devices
@@ -57,6 +59,9 @@ def into_torch(
         into = template if in_place and is_live else None
         key = tensor, place.device, place.layout, id(place.sharded), into
         results.setdefault(key, _Result(name, tensor, place, into, [])).paths.append(path)
+
+    if in_place:
+        team.local(lambda: _check_ties(results.values(), planned))
 
     def make(batch: list[_Result], share: bool) -> None:
         requests = [
@@ -77,6 +82,28 @@ def into_torch(
     for result in filter(is_computed, results.values()):  # one at a time, to bound the devices' memory
         make([result], share=False)
     return walk(lambda path, leaf: values[path] if path in values else built(leaf, _whole), planned.tree)
+
+
+def _check_ties(results: Iterable[_Result], planned: Planned) -> None:
+    """Refuse to fill one tensor from sources that differ in this rank's shards."""
+    problems = Problems()
+    firsts: dict[LazyTensor, _Result] = {}
+    for result in results:
+        if result.into is None or result.tensor is result.into:  # the latter keeps its value
+            continue
+        first = firsts.setdefault(result.into, result)
+        if first is not result and not _same_bits(first.tensor, result.tensor, result.place.boxes(result.tensor.shape)):
+            problems.add(
+                result.name,
+                f"the state ties it to {first.name}, and the checkpoint has different values for the two. Untie them "
+                f"in the model. Or: {planned.remedy(result.paths[0])}",
+            )
+    problems.raise_any("Nothing was changed.")
+
+
+def _same_bits(first: LazyTensor, second: LazyTensor, boxes: Iterable[Box]) -> bool:
+    pieces = (piece for box in boxes for piece in first.pieces(box))
+    return all(first.load(piece).tobytes() == second.load(piece).tobytes() for piece in pieces)
 
 
 def _whole(tensor: LazyTensor) -> Any:

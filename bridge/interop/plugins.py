@@ -3,25 +3,31 @@
 import dataclasses
 import os
 import uuid
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.staging import AsyncStager
 from torch.futures import Future
 
-from bridge.core.errors import BridgeError, warn
+from bridge.core.errors import BridgeError, Problems, warn
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Index, dotted, flatten, nest, walk
+from bridge.core.tree import DROP, Index, dotted, flatten, nest, walk
+from bridge.core.unpacking import release_workspaces
 from bridge.formats.dcp.writer import items
+from bridge.interop.group_settings import add_group_settings
 from bridge.interop.into_torch import into_torch
 from bridge.jobs.converting import Conversion
 from bridge.jobs.planning import Options, plan_for
-from bridge.jobs.sources import open_source, team_for
+from bridge.jobs.sources import Source, open_source, team_for
+from bridge.mapping.planner import Planned
 from bridge.mapping.rules import collect
+from bridge.mapping.selection import Selection, globs
+from bridge.pytorch.snapshots import is_hollow, snapshot
 from bridge.pytorch.teams import Alone, PrivateTeam, own_rank
 from bridge.pytorch.tensors import torch_dtype
 
@@ -40,12 +46,32 @@ def _state_of(planner: Any, attribute: str) -> Any:
     return getattr(planner, attribute)
 
 
-class OrbaxWriter(dcp.StorageWriter):
+class OrbaxWriter(dcp.StorageWriter, AsyncStager):
     """`dcp.save(state, storage_writer=OrbaxWriter(path))` writes what `convert(state, path)` would.
 
     Each rank writes its own shards, and replicas are written once. The ranks talk over connections of their own, so
-    `dcp.async_save` can run beside training. JAX is not started.
+    `dcp.async_save` can run beside training, from a copy on the host that the writer makes itself. JAX is not started.
+    What `convert` would note in its report is a warning on the first rank.
+
+    Args:
+        path: The checkpoint's folder, or with `step`, the run's. It must be the same on every rank.
+        rules: Renames and rearranges tensors on the way.
+        like: A tree or a checkpoint whose structure, shapes and dtypes the result is to have.
+        step: Write a step of a CheckpointManager's run.
+        overwrite: Replace a checkpoint that is there.
+        item: The step's item, or one for each top-level key of the state.
+        max_memory: The most that each rank buffers.
+        subtree: Save only this branch of the state.
+        include: Globs of the only entries to save.
+        exclude: Globs of entries to leave out.
+        dtype: Round the model's floating-point tensors to this.
+        direction: "to_jax" or "to_torch", where the way to apply `rules` cannot be told.
+
+    Raises:
+        CheckpointException: From `dcp.save`, on every rank, with the cause. Nothing is committed then.
     """
+
+    _synchronize_after_execute = False  # the copy is complete when `stage` returns
 
     def __init__(
         self,
@@ -57,10 +83,24 @@ class OrbaxWriter(dcp.StorageWriter):
         overwrite: bool = False,
         item: str | Sequence[str] = "default",
         max_memory: int | str = "512MiB",
+        subtree: str | None = None,
+        include: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
+        dtype: Any = None,
+        direction: str | None = None,
     ) -> None:
-        self._conversion = Conversion(
-            None, path, "orbax", like, Options(collect(rules)), step, item, max_memory, overwrite
-        )
+        options = Options(collect(rules), direction, None, subtree, globs(include), globs(exclude), dtype)
+        self._conversion = Conversion(None, path, "orbax", like, options, step, item, max_memory, overwrite)
+
+    def stage(self, state_dict: Any) -> Any:
+        """Torch's own stagers lose the values of wrapper subclasses, or the ties between tensors."""
+        return snapshot(state_dict, self._conversion.options.selection.wants)
+
+    def synchronize_staging(self) -> None:
+        """There is nothing to wait for."""
+
+    def close(self) -> None:
+        """Nothing is kept between the saves."""
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
@@ -81,7 +121,10 @@ class OrbaxWriter(dcp.StorageWriter):
         members, token = plan.storage_data
         team = PrivateTeam(members, token) if len(members) > 1 else Alone()
         state = _nested(planner, team)
-        dataclasses.replace(self._conversion, source=state).prepare(team).run(team)
+        team.local(lambda: _check_staging(state, self._conversion.options.selection))
+        prepared = dataclasses.replace(self._conversion, source=state).prepare(team)
+        _warn_on_first_rank(prepared.warnings, team)
+        prepared.run(team)
         return _done([])
 
     def finish(self, metadata: Any, results: Any) -> None:
@@ -90,6 +133,27 @@ class OrbaxWriter(dcp.StorageWriter):
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return "://" not in os.fspath(checkpoint_id)
+
+
+def _warn_on_first_rank(notes: Sequence[str], team: Team) -> None:
+    """Collective, since a filter may turn a warning into an error."""
+
+    def warn_all() -> None:
+        for note in notes:
+            warn(note)
+
+    team.leader(warn_all)
+
+
+def _check_staging(state: Any, selection: Selection) -> None:
+    problems = Problems()
+    for path, leaf in flatten(state).items():
+        if is_hollow(leaf) and selection.wants(dotted(path)):
+            problems.add(
+                dotted(path),
+                "torch's stager has lost the values of this tensor subclass. Call async_save without async_stager.",
+            )
+    problems.raise_any()
 
 
 def _nested(planner: Any, team: Team) -> Any:
@@ -124,21 +188,58 @@ class _Anything(dict):
 class OrbaxReader(dcp.StorageReader):
     """`dcp.load(state, storage_reader=OrbaxReader(path))` fills `state` as `to_torch(path, like=state)` would.
 
-    Each rank reads only its shards, at any world size. An optimizer that has taken no step gets its state. Entries of
-    the checkpoint that `state` has no place for are named in a warning.
+    Each rank reads only its shards, at any world size. An optimizer that has taken no step gets its state, and its
+    groups get the settings that only the checkpoint has. Entries that `state` has no place for, and files that were
+    left, are named in warnings on the first rank.
+
+    Args:
+        path: The checkpoint.
+        rules: Renames and rearranges tensors on the way.
+        lr: The learning rate to go on with, where an Optax state has moved on under a schedule.
+        subtree: Load from this branch of the checkpoint.
+        include: Globs of the only entries of the checkpoint to use.
+        exclude: Globs of entries to leave out. Those of `state` that they match stay as they are.
+        dtype: Allows rounding to this dtype, where `state` has it.
+        direction: "to_jax" or "to_torch", where the way to apply `rules` cannot be told.
+
+    Raises:
+        CheckpointException: From `dcp.load`, on every rank, if the checkpoint does not fit `state`, or has different
+            values for tensors that are tied in it. Nothing is changed then.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, rules: Any = (), lr: Any = None) -> None:
-        self._path, self._options = path, Options(collect(rules), lr=lr, partial=True)
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        rules: Any = (),
+        lr: Any = None,
+        subtree: str | None = None,
+        include: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
+        dtype: Any = None,
+        direction: str | None = None,
+    ) -> None:
+        self._path = path
+        self._options = Options(
+            collect(rules), direction, lr, subtree, globs(include), globs(exclude), dtype, partial=True
+        )
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._path = checkpoint_id or self._path
 
+    def _saved(self, source: Source) -> Any:
+        """The selected entries, under torch's names if the checkpoint knows them."""
+        options = self._options
+        selected = Options(subtree=options.subtree, include=options.include, exclude=options.exclude)
+        return plan_for(source, "torch", None, selected).tree
+
     def read_metadata(self) -> Any:
         try:
-            tree = plan_for(open_source(self._path, Team()), "torch", None, Options()).tree
+            tree = self._saved(open_source(self._path, Team()))
         except BridgeError:  # DCP would bury the cause; `read_data` meets it again, and raises it on every rank
             tree = {}
+        finally:
+            release_workspaces()
         entries, paths = _Anything(), {}
         for path, node in items(tree):
             paths[dotted(path)] = tuple(int(key) if isinstance(key, Index) else str(key) for key in path)
@@ -163,27 +264,48 @@ class OrbaxReader(dcp.StorageReader):
     def read_data(self, plan: Any, planner: Any) -> Any:
         state = _state_of(planner, "original_state_dict")
         team = team_for([state])
-        like = open_source(walk(lambda _, leaf: leaf, state), team, "state")
-        like.side = "torch"
-        source = open_source(self._path, team)
         options = dataclasses.replace(self._options, lenient=getattr(planner, "allow_partial_load", False))
-        planned = team.local(lambda: plan_for(source, "torch", like, options))
-        for note in planned.notes if team.rank == 0 else ():
-            warn(note)
-        _assign(state, into_torch(planned, None, True, team, None, in_place=True))
+        is_wanted = Selection(exclude=options.exclude).wants
+        prefix = (options.subtree or "").strip("./").replace("/", ".")
+
+        def is_left(path: tuple) -> bool:
+            return not (is_wanted(dotted(path)) and is_wanted(f"{prefix}.{dotted(path)}".lstrip(".")))
+
+        like = open_source(walk(lambda path, leaf: DROP if is_left(path) else leaf, state), team, "state")
+        like.side = "torch"
+        try:
+            source = open_source(self._path, team)
+            planned = team.local(lambda: self._plan(source, like, options))
+            _warn_on_first_rank(planned.notes, team)
+            _assign(state, into_torch(planned, None, True, team, None, in_place=True), is_left)
+        finally:
+            release_workspaces()
         return _done(None)
+
+    def _plan(self, source: Source, like: Source, options: Options) -> Planned:
+        try:
+            saved = self._saved(source)
+        except BridgeError:  # the fault may lie in an entry that the state does not ask for
+            saved = source.tree
+        add_group_settings(like.tree, saved)
+        return plan_for(source, "torch", like, options)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return "://" not in os.fspath(checkpoint_id)
 
 
-def _assign(state: Any, loaded: Any) -> None:
-    """Put `loaded` into the user's own containers."""
+def _assign(state: Any, loaded: Any, is_left: Callable[[tuple], bool], path: tuple = ()) -> None:
+    """Put `loaded` into the user's own containers, but for the entries that are to be left as they are."""
     for key, value in loaded.items() if isinstance(loaded, Mapping) else enumerate(loaded):
-        old = state.get(key) if isinstance(state, Mapping) else state[key]
-        same_list = isinstance(old, list) and isinstance(value, list) and len(old) == len(value)
-        if same_list or (isinstance(old, MutableMapping) and isinstance(value, Mapping)):
-            _assign(old, value)
+        old, here = state.get(key) if isinstance(state, Mapping) else state[key], (*path, key)
+        if is_left(here):
+            continue
+        if isinstance(old, list) and isinstance(value, list):
+            is_entered = len(old) == len(value) or is_left((*here, len(old) - 1))
+        else:
+            is_entered = isinstance(old, MutableMapping) and isinstance(value, Mapping)
+        if is_entered:
+            _assign(old, value, is_left, here)
         else:
             state[key] = value

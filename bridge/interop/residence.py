@@ -1,13 +1,13 @@
 """Where a planned tensor's data is, and the checks that come before it is put in memory."""
 
 from collections.abc import Collection
-from typing import Any
 
 from bridge.core import dtypes
 from bridge.core.elementwise import Computed
 from bridge.core.errors import Problems
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import Path, flatten, labels
+from bridge.mapping.planner import Planned
 
 
 def is_on_devices(tensor: LazyTensor) -> bool:
@@ -27,16 +27,16 @@ def unmoved(tensor: LazyTensor) -> LazyTensor:
     return unmoved(tensor.inputs[0]) if isinstance(tensor, Computed) else tensor
 
 
-def tensors_of(tree: Any, available: Collection[str], framework: str) -> dict[Path, tuple[str, LazyTensor]]:
+def tensors_of(planned: Planned, available: Collection[str], framework: str) -> dict[Path, tuple[str, LazyTensor]]:
     """Each tensor with its name, once it is certain that all have values in a dtype that the framework has."""
-    entries, problems = flatten(tree), Problems()
+    entries, problems = flatten(planned.tree), Problems()
     found = {
         path: (name, entries[path]) for path, name in labels(entries).items() if isinstance(entries[path], LazyTensor)
     }
-    for name, tensor in found.values():
+    for path, (name, tensor) in found.items():
         if any(root.abstract for root in roots(tensor)):
-            problems.add(name, "it is abstract or on the meta device, so it has no values. Exclude it.")
+            problems.add(name, f"it is abstract or on the meta device, so it has no values. {planned.remedy(path)}")
         elif dtypes.name_of(tensor.dtype) not in available:
-            problems.add(name, f"{framework} has no {dtypes.name_of(tensor.dtype)}. Exclude it.")
+            problems.add(name, f"{framework} has no {dtypes.name_of(tensor.dtype)}. {planned.remedy(path)}")
     problems.raise_any("Nothing was converted.")
     return found

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from bridge.core.box import Box
@@ -224,8 +223,6 @@ class Fitting:
                 self.problems.add(
                     label, f"the state has {tuple(value.shape)}, and its parameter {tuple(parameter.shape)}."
                 )
-            elif isinstance(before, DTensor) or (value.shape and type(optimizer) is torch.optim.Adafactor):
-                slots[slot] = self._placed(label, value, place.replicated(value.shape))
             else:
                 slots[slot] = self._copied(label, value, parameter.device)
         return slots

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -14,11 +15,12 @@ from bridge.core.box import Box
 from bridge.core.errors import InvalidType, InvalidValue
 from bridge.core.placements import Cut
 from bridge.core.team import Team
+from bridge.core.tree import flatten
 from bridge.pytorch import flat, names
 from bridge.pytorch.flat import Flattened
 from bridge.pytorch.layouts import Layout, grid_of
 from bridge.pytorch.placing import Place
-from bridge.pytorch.shards import team_for
+from bridge.pytorch.shards import SHARDED, layout_of, team_for
 
 
 class Job:
@@ -30,7 +32,13 @@ class Job:
         self.flattened = flat.flattened(model, meshes)
         self.names = names.parameters(model)
         self.is_meta = any(parameter.is_meta for parameter in self.names)
-        self.team = team_for([*self.names, *meshes.values()])
+        self._spread = [*self.names, *meshes.values()]
+        self.team = team_for(self._spread)
+
+    def team_with(self, state: Any) -> Team:
+        """The ranks that hold the model and `state` together. A state may be sharded where the model is not."""
+        sharded = [leaf for leaf in flatten(state).values() if _is_cut(leaf)]
+        return team_for([*self._spread, *sharded]) if sharded else self.team
 
     def replicas(self) -> Team:
         """The team, or for a model that is not sharded, DDP's ranks or else all."""
@@ -73,6 +81,12 @@ class Job:
         with flat.sharded_state_dicts(self.model):
             state = self.model.state_dict()
         return state, {names.clean(self.model, key): key for key in state}
+
+
+def _is_cut(leaf: Any) -> bool:
+    if isinstance(leaf, DTensor):
+        return any(layout_of(leaf).cuts)
+    return isinstance(leaf, SHARDED)
 
 
 def members(optimizer: Optimizer) -> list[nn.Parameter]:

@@ -52,12 +52,6 @@ class Place(NamedTuple):
         pieces = {box: plain_copy(whole[box.slices], self.device) for box in self.boxes(whole.shape)}
         return self.assemble(pieces, whole.dtype)
 
-    def replicated(self, shape: Sequence[int]) -> "Place":
-        """The place of a tensor of this shape that is whole on every rank of the same mesh."""
-        if self.layout is None:
-            return Place(self.device)
-        return self._replace(layout=Layout(tuple(shape), self.layout.grid, (None,) * len(self.layout.cuts)))
-
     def assemble(self, pieces: Mapping[Box, torch.Tensor], dtype: torch.dtype) -> Any:
         if self.sharded is not None:
             metadata = copy.deepcopy(self.sharded.metadata())

@@ -50,7 +50,7 @@ def set_state(
             slots that the optimizer could not step from.
     """
     job = Job(model, optimizers)
-    team = job.replicas() if broadcast_from_rank0 else job.team
+    team = job.replicas() if broadcast_from_rank0 else job.team_with(state)
     team.local(job.check_optimizers)
     given = _broadcast(state, team) if broadcast_from_rank0 else _examined(team.local(lambda: _checked(state)), team)
     state_dict, keys = job.state_dict()

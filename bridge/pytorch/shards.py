@@ -98,6 +98,9 @@ def examine(
             view[name] = f"DTensor {tensor.dtype} {layout.shape} {layout}{f' {partial}' if partial else ''}"
             try:
                 layout.grid.check()
+            except InvalidValue as error:
+                raise InvalidValue(f"{name}: {error}") from None
+            try:
                 if (at := layout.grid.coordinates().get(rank)) is not None:
                     found = tuple(internals.local_tensor(tensor).shape)
                     if layout.is_ambiguous():
@@ -150,7 +153,9 @@ def _of_sharded(name: str, tensor: ShardedTensor, boxes: Mapping[int, list[Box]]
             held.setdefault(box, []).append(member)
     starts, stops = (np.array([box[end] for box in held], np.int64).reshape(-1, len(shape)) for end in (0, 1))
     if fault := tiling_fault(shape, starts, stops):
-        raise BridgeError(f"{name}: the shards on these ranks {fault}. Pass a group that has all of its ranks.")
+        raise BridgeError(
+            f"{name}: the shards on these ranks {fault}. Make the call on all of its ranks, with no group."
+        )
     holders = tuple((box, tuple(ranks)) for box, ranks in held.items())
     grid = Grid(tuple(boxes), (len(boxes),), ("shard",))
     alike = [layout for axis in range(len(shape)) if (layout := Layout(shape, grid, (Cut(axis),))).holders() == holders]

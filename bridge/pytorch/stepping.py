@@ -68,7 +68,7 @@ class Stepping:
     def __init__(self, optimizer: Optimizer, name: Callable[[nn.Parameter], str], problems: Problems) -> None:
         self._optimizer, self._name, self._problems = optimizer, name, problems
         self._stock = next(
-            (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim.")), Optimizer
+            (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim")), Optimizer
         )
         self._has_stock_step = inspect.unwrap(type(optimizer).step) is inspect.unwrap(self._stock.step)
         self._trials: dict[str, _Trial] = {}
