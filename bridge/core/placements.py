@@ -77,10 +77,15 @@ def holding(shape: Shape, mesh: Shape, cuts: Cuts, coordinate: Shape, nested: bo
     return Holding(tuple(length for length, _ in per_axis), tuple(boxes))
 
 
+def _alike(expected: Shape, found: Shape) -> bool:
+    """Torch has several shapes for a shard of no elements."""
+    return expected == found or (0 in expected and 0 in found)
+
+
 def is_nested(shape: Shape, mesh: Shape, cuts: Cuts, shards: Mapping[Shape, Sequence[int]]) -> bool:
     """Which reading of the placements gives the shards these shapes. Where both do, they hold the same elements."""
     for nested in (True, False):
-        if all(holding(shape, mesh, cuts, at, nested).shape == tuple(found) for at, found in shards.items()):
+        if all(_alike(holding(shape, mesh, cuts, at, nested).shape, tuple(found)) for at, found in shards.items()):
             return nested
     found = ", ".join(str(tuple(found)) for found in itertools.islice(shards.values(), 8))
     raise InvalidValue(f"shards of shapes {found} are not what its placements make of the shape {shape}")

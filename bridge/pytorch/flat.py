@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from bridge.core.box import Box, Shape
 from bridge.core.spread import Holders
 from bridge.pytorch import names
+from bridge.pytorch.internals import ShardedTensor
 from bridge.pytorch.teams import own_rank
 
 
@@ -48,6 +49,14 @@ def sharded_state_dicts(model: nn.Module) -> Iterator[None]:
         warnings.filterwarnings("ignore", ".*(deprecat|use DTensor instead)")  # FSDP1 warns of its own calls
         with FullyShardedDataParallel.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
             yield
+
+
+def drop_rowless(state_dict: dict[str, Any]) -> bool:
+    """Take out the ShardedTensors that have no rows, which FSDP1's load hook divides by. True if there were any."""
+    keys = [key for key, value in state_dict.items() if isinstance(value, ShardedTensor) and not value.size(0)]
+    for key in keys:
+        del state_dict[key]
+    return bool(keys)
 
 
 def meshes(model: nn.Module) -> dict[Any, Any]:

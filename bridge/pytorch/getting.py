@@ -118,7 +118,7 @@ def _unflattened(job: Job, slots: dict[nn.Parameter, Slots]) -> dict[str, Slots]
                 s: v.dtype if _is_array(v) else v.cpu() if torch.is_tensor(v) else v for s, v in slots[p].items()
             }
             for part, p in parts
-            if part.run and slots[p]
+            if slots[p] and (part.run or not part.holders)  # nobody holds a parameter of no elements
         }
 
     known = {name: found for reports in reversed(job.team.each(report)) for name, found in reports.items()}

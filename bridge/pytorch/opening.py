@@ -15,7 +15,7 @@ from bridge.core.tree import Path, labels
 from bridge.core.values import Refused
 from bridge.pytorch import internals
 from bridge.pytorch.shards import SHARDED, Shards, examine
-from bridge.pytorch.tensors import TorchTensor, holds_twin, is_wrapper, numpy_dtype, resolved
+from bridge.pytorch.tensors import TorchTensor, is_wrapper, numpy_dtype, resolved, twins
 
 
 class TorchSpread(Spread):
@@ -46,7 +46,8 @@ def _memory(tensor: torch.Tensor) -> Hashable | None:
         inner = {name: _memory(value) for name, value in vars(tensor).items() if isinstance(value, torch.Tensor)}
         if not inner or None in inner.values():
             return None
-        return type(tensor), tensor.shape, *((name, inner.get(name, id(value))) for name, value in vars(tensor).items())
+        attributes = tuple((name, inner.get(name, id(value))) for name, value in vars(tensor).items())
+        return id(type(tensor)), tensor.shape, attributes
     if not (pointer := tensor.data_ptr()):
         return None
     return pointer, tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
@@ -96,7 +97,7 @@ def refusal_of(tensor: torch.Tensor) -> Refused | None:
         return None
     if tensor.layout != torch.strided or tensor.is_nested:
         return Refused("is a sparse or nested tensor")
-    if hasattr(tensor, "__tensor_flatten__") and not holds_twin(tensor):
+    if hasattr(tensor, "__tensor_flatten__") and not twins(tensor):
         return Refused(f"is a {type(tensor).__name__}, whose data is not plain until you dequantize it")
     return None
 

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from bridge.core import executor
-from bridge.core.box import Box, c_strides
+from bridge.core.box import Box, Shape, c_strides
 from bridge.core.executor import Block, Progress, Target
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor
@@ -27,13 +27,16 @@ class Place(NamedTuple):
     layout: Layout | None = None
     mesh: Any = None
     sharded: Any = None
+    empty_shape: Shape | None = None  # of this rank's shard, if it has no elements: the layout does not tell that
 
     @classmethod
     def of(cls, tensor: Any, shards: Shards | None) -> "Place":
         device = shards.device if shards else tensor.device
         if isinstance(tensor, DTensor) and shards:
             device = torch.device(tensor.device_mesh.device_type) if device.type == "meta" else device
-            return cls(device, shards.layout, tensor.device_mesh)
+            local = internals.local_tensor(tensor)
+            empty_shape = None if local.numel() else tuple(local.shape)
+            return cls(device, shards.layout, tensor.device_mesh, empty_shape=empty_shape)
         return cls(torch.device("cpu") if device.type == "meta" else device, sharded=tensor if shards else None)
 
     def boxes(self, shape: Sequence[int]) -> list[Box]:
@@ -66,7 +69,8 @@ class Place(NamedTuple):
         if len(pieces) == 1:
             (local,) = pieces.values()
         else:
-            local = torch.empty(shard.shape if shard else (0,), dtype=dtype, device=self.device)
+            local_shape = self.empty_shape or (shard.shape if shard else (0,))
+            local = torch.empty(local_shape, dtype=dtype, device=self.device)
             for inside, box in shard.boxes if shard else ():
                 as_bits(local)[inside.slices] = as_bits(pieces[box])
         placements = placements_of(self.layout.cuts)

@@ -85,7 +85,8 @@ def set_state(
             hooks.load(weights, places, landed, assign=job.is_meta)
         else:
             state_dict.update({keys[name]: value for name, value in weights.items()})
-            model.load_state_dict(state_dict, assign=job.is_meta)
+            is_complete = not flat.drop_rowless(state_dict)
+            model.load_state_dict(state_dict, strict=is_complete, assign=job.is_meta)
     for optimizer, stepper, found in zip(job.optimizers, steppers, states, strict=False):
         load_slots(optimizer, found.slots, found.groups)
         optimizer.state.update(found.extras)

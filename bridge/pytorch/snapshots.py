@@ -1,6 +1,7 @@
 """A copy of a live state on the host, which training can no longer change."""
 
 import copy
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from bridge.core.tree import dotted, is_instance, walk
 from bridge.pytorch import internals
 from bridge.pytorch.opening import identity, refusal_of
-from bridge.pytorch.tensors import holds_twin, plain_copy
+from bridge.pytorch.tensors import plain_copy, twins
 
 _HOST = torch.device("cpu")
 
@@ -50,4 +51,8 @@ def is_hollow(leaf: Any) -> bool:
     That is a plain tensor whose memory was never filled, with the wrapper's attributes.
     """
     local = internals.local_tensor(leaf) if isinstance(leaf, DTensor) else leaf
-    return type(local) is torch.Tensor and holds_twin(local)
+    if type(local) is not torch.Tensor:
+        return False
+    if threading.current_thread() is threading.main_thread():  # as in a plain save, where a user may have set one
+        return any(name.startswith("_") for name in twins(local))
+    return bool(twins(local))

@@ -67,10 +67,11 @@ class Stepping:
 
     def __init__(self, optimizer: Optimizer, name: Callable[[nn.Parameter], str], problems: Problems) -> None:
         self._optimizer, self._name, self._problems = optimizer, name, problems
-        self._stock = next(
+        self._stock: Any = next(
             (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim")), Optimizer
         )
-        self._has_stock_step = inspect.unwrap(type(optimizer).step) is inspect.unwrap(self._stock.step)
+        own_class: Any = type(optimizer)
+        self._has_stock_step = inspect.unwrap(own_class.step) is inspect.unwrap(self._stock.step)
         self._trials: dict[str, _Trial] = {}
         self._too_wide: list[tuple[nn.Parameter, str]] = []
         self._doubts: dict[str, list[str]] = {}
@@ -118,7 +119,7 @@ class Stepping:
         """Give slots the dtypes that the optimizer makes them in, where that loses nothing."""
         live = self._optimizer.state.get(parameter, {})
         for slot, value in slots.items():
-            wanted = fresh.get(slot)
+            wanted: Any = fresh.get(slot)
             if not (torch.is_tensor(value) and torch.is_tensor(wanted) and wanted.is_floating_point()):
                 continue
             if _is_wider(value, wanted):

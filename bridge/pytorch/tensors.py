@@ -32,10 +32,11 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def holds_twin(tensor: torch.Tensor) -> bool:
-    """Whether an attribute is a tensor of the same shape and dtype, as in a wrapper that is not quantized."""
-    inner = [value for value in vars(tensor).values() if isinstance(value, torch.Tensor)]
-    return any((one.shape, one.dtype) == (tensor.shape, tensor.dtype) for one in inner)
+def twins(tensor: torch.Tensor) -> list[str]:
+    """The attributes that are tensors of the same shape and dtype. A wrapper that is not quantized has one."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
+    inner = {name: value for name in names if isinstance(value := getattr(tensor, name), torch.Tensor)}
+    return [name for name, value in inner.items() if (value.shape, value.dtype) == (tensor.shape, tensor.dtype)]
 
 
 def plain_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import bridge
@@ -100,11 +100,15 @@ def _async_is_sync(folder):
     training.train(model, optimizer)
     scalar = shard(torch.tensor(3.0), init_device_mesh("cpu", (2,)), Replicate())
     state = bridge.get_state(model, optimizer) | {"scalar": scalar, "seen": [1, 2], "array": np.arange(3)}
+    older, _ = training.build("fsdp1")
+    with FullyShardedDataParallel.state_dict_type(older, StateDictType.SHARDED_STATE_DICT):
+        state["sharded tensors"] = older.state_dict()
     dcp.save(state, storage_writer=bridge.OrbaxWriter(folder / "sync"))
     writer = bridge.OrbaxWriter(folder / "async")
     staged = writer.stage(state)
     training.train(model, optimizer)
     scalar.to_local().zero_()
+    state["sharded tensors"]["embed.weight"].local_shards()[0].tensor.zero_()
     state["seen"].append(3)
     state["array"] += 1
     dcp.save(staged, storage_writer=writer)
@@ -155,14 +159,15 @@ def test_a_fresh_optimizer_gets_the_settings_that_only_the_checkpoint_has(form, 
         options = StateDictOptions(flatten_optimizer_state_dict=True)
         return dict(zip(("model", "optim"), get_state_dict(model, optimizer, options=options), strict=True))
 
-    model, optimizer = training.build("plain", tied=False)
+    tied = form == "rules"
+    model, optimizer = training.build("plain", tied=tied)
     torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=9)
     optimizer.param_groups[0] |= {"name": "all", "bounds": (1, 2.5)}
     training.train(model, optimizer)
     rules = RULES if form == "rules" else ()
     dcp.save(state_of(model, optimizer), storage_writer=bridge.OrbaxWriter(tmp_path / "run", rules=rules))
 
-    other, fresh = training.build("plain", seed=1, tied=False)
+    other, fresh = training.build("plain", seed=1, tied=tied)
     state = state_of(other, fresh)
     dcp.load(state, storage_reader=bridge.OrbaxReader(tmp_path / "run", rules=rules))
     bridge.set_state(other, fresh, state=state)

@@ -20,6 +20,7 @@ import bridge
 from bridge.formats import slabs
 from tests.interop.test_plugin_options import suggested
 from tests.pytorch.test_gather import shard
+from tests.pytorch.test_loading import step
 from tests.pytorch.test_state import whole
 from tests.support import ranks, stock, training
 
@@ -162,7 +163,10 @@ def _no_elements(folder):
             return model, torch.optim.AdamW(model.parameters())
 
         source, target = build(0), build(1)
-        training.train(*source)
+        if kind == "fsdp2":  # whose backward pass cannot take such parameters
+            step(*source)
+        else:
+            training.train(*source)
         assert whole(*source)["model"]["narrow.1.weight"].shape == (2, 0)
         bridge.set_state(*target, state=bridge.get_state(*source))
         stock.assert_identical(whole(*target), whole(*source))
@@ -211,7 +215,7 @@ def _remedies(folder):
     with pytest.raises(bridge.BridgeError, match="or gather first"):
         bridge.to_jax({"w": good})
     assert stock.same_bits(bridge.to_jax(bridge.gather({"w": good}))["w"], vector)
-    with pytest.raises(CheckpointException, match="Leave use_collectives=True"):
+    with pytest.raises(bridge.BridgeError, match="Leave use_collectives=True"):
         dcp.save({"w": good}, storage_writer=bridge.OrbaxWriter(folder / "alone"), use_collectives=False)
     dcp.save({"w": good}, storage_writer=bridge.OrbaxWriter(folder / "alone"), use_collectives=True)
 
