@@ -16,7 +16,7 @@ from torch.futures import Future
 from bridge.core.errors import BridgeError, Problems, warn
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import DROP, Index, dotted, flatten, nest, walk
+from bridge.core.tree import DROP, Index, dotted, flatten, nest, rebuild, walk
 from bridge.core.unpacking import release_workspaces
 from bridge.formats.dcp.writer import items
 from bridge.interop.group_settings import add_group_settings
@@ -298,14 +298,16 @@ class OrbaxReader(dcp.StorageReader):
 def _assign(state: Any, loaded: Any, is_left: Callable[[tuple], bool], path: tuple = ()) -> None:
     """Put `loaded` into the user's own containers, but for the entries that are to be left as they are."""
     for key, value in loaded.items() if isinstance(loaded, Mapping) else enumerate(loaded):
-        old, here = state.get(key) if isinstance(state, Mapping) else state[key], (*path, key)
+        old = state.get(key) if isinstance(state, Mapping) else state[key]
+        here = (*path, key)
         if is_left(here):
             continue
-        if isinstance(old, list) and isinstance(value, list):
-            is_entered = len(old) == len(value) or is_left((*here, len(old) - 1))
-        else:
-            is_entered = isinstance(old, MutableMapping) and isinstance(value, Mapping)
-        if is_entered:
+        same_list = isinstance(old, list) and isinstance(value, list) and len(old) == len(value)
+        if same_list or (isinstance(old, MutableMapping) and isinstance(value, Mapping)):
             _assign(old, value, is_left, here)
+        elif isinstance(old, list | tuple) and any(is_left((*here, *below)) for below in flatten(old)):
+            merged = list(old)
+            _assign(merged, value, is_left, here)
+            state[key] = rebuild(old, list(enumerate(merged)))
         else:
             state[key] = value

@@ -66,11 +66,12 @@ class Place(NamedTuple):
         if self.layout is None:
             return next(iter(pieces.values()))
         shard, shape = self.layout.holding(own_rank()), self.layout.shape
-        if len(pieces) == 1:
+        if self.empty_shape is not None:
+            local = torch.empty(self.empty_shape, dtype=dtype, device=self.device)
+        elif len(pieces) == 1:
             (local,) = pieces.values()
         else:
-            local_shape = self.empty_shape or (shard.shape if shard else (0,))
-            local = torch.empty(local_shape, dtype=dtype, device=self.device)
+            local = torch.empty(shard.shape if shard else (0,), dtype=dtype, device=self.device)
             for inside, box in shard.boxes if shard else ():
                 as_bits(local)[inside.slices] = as_bits(pieces[box])
         placements = placements_of(self.layout.cuts)

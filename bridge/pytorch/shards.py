@@ -133,6 +133,8 @@ def _of_dtensor(name: str, tensor: DTensor, layout: Layout, rank: int, shapes: l
     if None in layout.cuts and any(placement.is_partial() for placement in tensor.placements):
         tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
     local, shard = resolved(internals.local_tensor(tensor)), layout.holding(rank)
+    if shard and not local.numel():  # torch has several shapes for a shard of no elements
+        local = torch.empty(shard.shape, dtype=local.dtype, device=local.device)
     boxes = shard.boxes if shard else ()
     pieces = {box: local if len(boxes) == 1 else local[inside.slices] for inside, box in boxes}
     return Shards(layout.shape, local.dtype, local.device, layout.holders(), pieces, layout, layout.grid.ranks[0])

@@ -67,11 +67,9 @@ class Stepping:
 
     def __init__(self, optimizer: Optimizer, name: Callable[[nn.Parameter], str], problems: Problems) -> None:
         self._optimizer, self._name, self._problems = optimizer, name, problems
-        self._stock: Any = next(
-            (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim")), Optimizer
-        )
-        own_class: Any = type(optimizer)
-        self._has_stock_step = inspect.unwrap(own_class.step) is inspect.unwrap(self._stock.step)
+        classes: Sequence[Any] = type(optimizer).__mro__
+        self._stock = next(kind for kind in classes if kind.__module__.startswith("torch.optim"))
+        self._has_stock_step = inspect.unwrap(classes[0].step) is inspect.unwrap(self._stock.step)
         self._trials: dict[str, _Trial] = {}
         self._too_wide: list[tuple[nn.Parameter, str]] = []
         self._doubts: dict[str, list[str]] = {}
@@ -173,6 +171,7 @@ class Stepping:
         return dict(optimizer.state[small])
 
     def warn(self) -> None:
+        """Say what `fit` has left in doubt, or has put off."""
         for text, names in self._doubts.items():
             warn(f"For {counted(len(names), 'parameter')}, such as {names[0]}, {text}.")
         if self._too_wide:

@@ -211,12 +211,14 @@ def test_both_take_the_dtype_that_they_suggest(tmp_path):
 
 def test_the_reader_leaves_what_is_excluded_and_reads_a_subtree(tmp_path):
     saved = {"run": {"a": torch.ones(2), "b": torch.ones(3), "list": [torch.ones(1) for _ in range(4)]}}
+    saved["run"]["pair"] = (1, 2)
     bridge.convert(saved, tmp_path / "in")
     state = {"a": torch.zeros(2), "b": torch.zeros(5), "list": [torch.zeros(1) for _ in range(4)]}
-    expected = copy.deepcopy(state)
+    state["pair"] = (0, 0)
+    expected = copy.deepcopy(state) | {"pair": (0, 2)}
     for tensor in (expected["a"], expected["list"][0], expected["list"][2]):
         tensor += 1
-    reader = bridge.OrbaxReader(tmp_path / "in", subtree="run", exclude=["run.b", "list.1", "list.3"])
+    reader = bridge.OrbaxReader(tmp_path / "in", subtree="run", exclude=["run.b", "list.1", "list.3", "pair.0"])
     dcp.load(state, storage_reader=reader)
     stock.assert_identical(state, expected)
 

@@ -170,6 +170,7 @@ def _no_elements(folder):
         assert whole(*source)["model"]["narrow.1.weight"].shape == (2, 0)
         bridge.set_state(*target, state=bridge.get_state(*source))
         stock.assert_identical(whole(*target), whole(*source))
+        assert bridge.to_jax(bridge.get_state(*target))["model"]["narrow.1.weight"].shape == (2, 0)
     return True
 
 
