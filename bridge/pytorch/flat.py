@@ -51,12 +51,12 @@ def sharded_state_dicts(model: nn.Module) -> Iterator[None]:
             yield
 
 
-def drop_rowless(state_dict: dict[str, Any]) -> bool:
-    """Take out the ShardedTensors that have no rows, which FSDP1's load hook divides by. True if there were any."""
+def drop_rowless(state_dict: dict[str, Any]) -> list[str]:
+    """Take out the ShardedTensors that have no rows, which FSDP1's load hook divides by. Returns their keys."""
     keys = [key for key, value in state_dict.items() if isinstance(value, ShardedTensor) and not value.size(0)]
     for key in keys:
         del state_dict[key]
-    return bool(keys)
+    return keys
 
 
 def meshes(model: nn.Module) -> dict[Any, Any]:

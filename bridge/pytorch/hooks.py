@@ -161,7 +161,7 @@ class LoadHooks:
                 else:
                     handles.enter_context(module.register_load_state_dict_pre_hook(place))
             state = internals.with_versions(kept | dict(weights), self._versions())
-            flat.drop_rowless(state)
+            landed.update(flat.drop_rowless(state))
             self._model.load_state_dict(state, strict=False, assign=assign)
         if lost := sorted(name for name in expected if self.covers(name) and name not in landed):
             raise BridgeError(
