@@ -136,6 +136,7 @@ class Writer:
     tensors: dict[str, LazyTensor]
     shapes: dict[str, Shape]  # of each tensor's blocks
     outline = Outline()
+    shared = False  # whether several ranks write into its files
 
     def __init__(self, tree: Any, manifest: Manifest, budget: Budget) -> None:
         self.tree, self.manifest, self.budget = tree, manifest, budget

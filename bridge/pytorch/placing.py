@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from bridge.core import executor
-from bridge.core.box import Box, c_strides
+from bridge.core.box import Box, Shape, c_strides
 from bridge.core.executor import Block, Progress, Target
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor
@@ -17,7 +17,7 @@ from bridge.pytorch.exchange import Order, exchange
 from bridge.pytorch.layouts import Layout, placements_of
 from bridge.pytorch.shards import Shards
 from bridge.pytorch.teams import own_rank
-from bridge.pytorch.tensors import as_bits, as_numpy, torch_dtype
+from bridge.pytorch.tensors import as_bits, as_numpy, is_wrapper, plain_copy, torch_dtype, unwrapped
 
 
 class Place(NamedTuple):
@@ -27,13 +27,16 @@ class Place(NamedTuple):
     layout: Layout | None = None
     mesh: Any = None
     sharded: Any = None
+    empty_shape: Shape | None = None  # of this rank's shard, if it has no elements: the layout does not tell that
 
     @classmethod
     def of(cls, tensor: Any, shards: Shards | None) -> "Place":
         device = shards.device if shards else tensor.device
         if isinstance(tensor, DTensor) and shards:
             device = torch.device(tensor.device_mesh.device_type) if device.type == "meta" else device
-            return cls(device, shards.layout, tensor.device_mesh)
+            local = internals.local_tensor(tensor)
+            empty_shape = None if local.numel() else tuple(local.shape)
+            return cls(device, shards.layout, tensor.device_mesh, empty_shape=empty_shape)
         return cls(torch.device("cpu") if device.type == "meta" else device, sharded=tensor if shards else None)
 
     def boxes(self, shape: Sequence[int]) -> list[Box]:
@@ -44,6 +47,13 @@ class Place(NamedTuple):
         if self.sharded is not None:
             return [Box.at(s.metadata.shard_offsets, s.metadata.shard_sizes) for s in self.sharded.local_shards()]
         return [Box.whole(shape)]
+
+    def cut(self, whole: torch.Tensor) -> Any:
+        """A whole tensor, as this rank's part of it."""
+        if self.layout is None and self.sharded is None:
+            return whole.to(self.device)
+        pieces = {box: plain_copy(whole[box.slices], self.device) for box in self.boxes(whole.shape)}
+        return self.assemble(pieces, whole.dtype)
 
     def assemble(self, pieces: Mapping[Box, torch.Tensor], dtype: torch.dtype) -> Any:
         if self.sharded is not None:
@@ -56,7 +66,9 @@ class Place(NamedTuple):
         if self.layout is None:
             return next(iter(pieces.values()))
         shard, shape = self.layout.holding(own_rank()), self.layout.shape
-        if len(pieces) == 1:
+        if self.empty_shape is not None:
+            local = torch.empty(self.empty_shape, dtype=dtype, device=self.device)
+        elif len(pieces) == 1:
             (local,) = pieces.values()
         else:
             local = torch.empty(shard.shape if shard else (0,), dtype=dtype, device=self.device)
@@ -89,7 +101,7 @@ def fetch(
             for box in request.boxes:
                 held = source.local.get(box) if isinstance(source, Shards) else source
                 if isinstance(held, torch.Tensor):
-                    piece = held if tuple(held.shape) == box.shape else held[box.slices]
+                    piece = unwrapped(held if tuple(held.shape) == box.shape else held[box.slices])
                     fresh = {} if share else {"copy": True, "memory_format": torch.contiguous_format}
                     result[box] = as_bits(piece).to(request.device, **fresh).view(piece.dtype)
         _read(
@@ -116,7 +128,7 @@ def _read(pending: Sequence[tuple[Request, dict[Box, torch.Tensor]]], progress: 
         hosts = []
         for block, request, _ in batch:
             host = (request.into or {}).get(block.box)
-            if host is None or host.device.type != "cpu":
+            if host is None or host.device.type != "cpu" or is_wrapper(host):
                 host = torch.empty(block.box.shape, dtype=torch_dtype(block.tensor.dtype), device="cpu")
             hosts.append(host)
         executor.fill(
