@@ -7,8 +7,6 @@ from typing import Any
 from bridge.core.errors import warn
 from bridge.core.overflow import overflow_notes
 from bridge.core.team import Team
-from bridge.core.tensor import LazyTensor
-from bridge.core.tree import dotted, flatten
 from bridge.core.unpacking import release_workspaces
 from bridge.jobs import verifying
 from bridge.jobs.converting import Conversion
@@ -37,8 +35,7 @@ def _in_memory(planned: Planned, build: Callable[[Any], Any], team: Team, progre
             result = build(callback)
     finally:
         release_workspaces()
-    tensors = {dotted(path): leaf for path, leaf in flatten(planned.tree).items() if isinstance(leaf, LazyTensor)}
-    for note in overflow_notes(tensors, team):
+    for note in overflow_notes(planned.tensors, team):
         warn(note)
     return result
 

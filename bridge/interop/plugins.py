@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.futures import Future
 
 from bridge.core.errors import BridgeError, Problems, warn
+from bridge.core.overflow import overflow_notes
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import DROP, Index, dotted, flatten, nest, rebuild, walk
@@ -123,8 +124,9 @@ class OrbaxWriter(dcp.StorageWriter, AsyncStager):
         state = _nested(planner, team)
         team.local(lambda: _check_staging(state, self._conversion.options.selection))
         prepared = dataclasses.replace(self._conversion, source=state).prepare(team)
-        _warn_on_first_rank(prepared.warnings, team)
+        _warn_on_first_rank(early := list(prepared.warnings), team)
         prepared.run(team)
+        _warn_on_first_rank(prepared.warnings[len(early) :], team)
         return _done([])
 
     def finish(self, metadata: Any, results: Any) -> None:
@@ -278,6 +280,7 @@ class OrbaxReader(dcp.StorageReader):
             planned = team.local(lambda: self._plan(source, like, options))
             _warn_on_first_rank(planned.notes, team)
             _assign(state, into_torch(planned, None, True, team, None, in_place=True), is_left)
+            _warn_on_first_rank(overflow_notes(planned.tensors, team), team)
         finally:
             release_workspaces()
         return _done(None)

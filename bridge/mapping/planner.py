@@ -34,6 +34,11 @@ class Planned:
     count: int | None = None  # the optimizer's steps
     sources: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the source's entries behind each path
 
+    @property
+    def tensors(self) -> dict[str, LazyTensor]:
+        """The tree's tensors, by dotted name."""
+        return {dotted(path): leaf for path, leaf in flatten(self.tree).items() if isinstance(leaf, LazyTensor)}
+
     def remedy(self, path: Path) -> str:
         """How to do without the entry at `path`. Selection goes by the source's names, and not the destination's."""
         if path not in self.sources:

@@ -107,7 +107,9 @@ class Stepping:
             fault = f"{kind} cannot step without {listed(missing)}"
         else:
             fault = f"{kind} cannot step from this state ({error})"
-        if self._has_stock_step:
+        if missing and "step" in slots and slots.keys() <= fresh.keys():  # this optimizer's own state, in part
+            self._doubt(parameter, f"{fault}. Add that to its state before the next step")
+        elif self._has_stock_step:
             remedy = "Load the state into the kind of optimizer that made it, or pass no optimizer."
             self._problems.add(f"optim.{self._name(parameter)}", f"{fault}. {remedy}")
         else:

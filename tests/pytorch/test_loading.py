@@ -291,10 +291,8 @@ def test_wide_moments_are_kept_until_the_step_that_cannot_take_them(name):
 @pytest.mark.parametrize(
     ("name", "edit", "fault"),
     [
-        ("AdamW", lambda slots: slots.pop("exp_avg_sq"), "without exp_avg_sq"),
         ("AdamW", lambda slots: slots.pop("step"), "without step"),
-        ("Adam", lambda slots: slots.pop("max_exp_avg_sq"), "without max_exp_avg_sq"),
-        ("RMSprop", lambda slots: slots.pop("grad_avg"), "without grad_avg"),
+        ("AdamW", lambda slots: slots.update(square_avg=slots.pop("exp_avg_sq")), "without exp_avg_sq"),
         ("AdamW", lambda slots: slots.update(exp_avg=torch.ones(15)), "from this state"),
         ("AdamW", lambda slots: slots.update(exp_avg=torch.ones(3, 5).numpy()), "from this state"),
     ],

@@ -120,8 +120,7 @@ def _awkward_optimizers():
     model = fully_shard(nn.Linear(5, 7).bfloat16(), mesh=init_device_mesh("cpu", (2,)))
     optimizer = torch.optim.Adam(model.parameters())
     state = whole(model, optimizer)
-    moments = {slot: torch.full((7, 5), 1.0001) for slot in ("exp_avg", "exp_avg_sq")}
-    state["optim"]["state"]["weight"] = {"step": torch.tensor(1.0), **moments}
+    state["optim"]["state"]["weight"] = {"step": torch.tensor(1.0), "exp_avg": torch.full((7, 5), 1.0001)}
     bridge.set_state(model, optimizer, state=state)
     stock.assert_identical(whole(model, optimizer), state)
 
