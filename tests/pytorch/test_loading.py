@@ -358,3 +358,15 @@ def _sharded_optimizers():
 
 def test_sharded_optimizers_step_after_a_load():
     assert all(ranks.run(2, _sharded_optimizers))
+
+
+@pytest.mark.parametrize(
+    ("name", "slot"), [("AdamW", "exp_avg_sq"), ("Adam", "max_exp_avg_sq"), ("RMSprop", "grad_avg")]
+)
+def test_an_optimizers_own_state_that_lacks_a_slot_is_loaded_with_a_warning(name, slot):
+    state = whole(*trained(name, 2))
+    del state["optim"]["state"]["weight"][slot]
+    model, optimizer = trained(name, 0)
+    with pytest.warns(UserWarning, match=f"weight, {name} cannot step without {slot}"):
+        bridge.set_state(model, optimizer, state=state)
+    stock.assert_same_tensors(whole(model, optimizer), state)
