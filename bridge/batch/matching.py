@@ -15,7 +15,7 @@ from bridge.formats.staging import MARK
 
 PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 # What trainers and download tools call a save until it is complete, or while they delete it.
-_TEMPORARY = re.compile(r"\.orbax-checkpoint-tmp|^tmp[-_]checkpoint-|[._-](tmp|temp|partial|incomplete|deleting)$")
+_TEMPORARY = re.compile(r"\.orbax-checkpoint-tmp|^tmp[-_].*\d$|[._-](tmp|temp|partial|incomplete|deleting)$")
 
 
 def matches(pattern: str, base: Path) -> list[str]:
@@ -40,6 +40,8 @@ def why_not_a_source(match: str, others: Sequence[str], needs_step: bool) -> str
 
 
 def _may_be_a_checkpoint(path: Path) -> bool:
+    if path.is_dir() and not any(path.iterdir()):
+        return False
     with suppress(BridgeError):
         try:
             detect.read(path)

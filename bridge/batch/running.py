@@ -93,10 +93,16 @@ def _check_destinations(conversions: Sequence[Conversion]) -> None:
     problems, owners = Problems(), {}  # type: ignore[var-annotated]
     for job in conversions:
         if (other := owners.setdefault(_output(job), job)) is not job:
-            problems.add(
-                str(_output(job)),
-                f"both {other.source} and {job.source} would write it. Put {{name}} or {{step}} in the destination.",
-            )
+            fault = f"both {other.source} and {job.source} would write it. Put {{name}} or {{step}} in the destination."
+            if other.source == job.source:
+                fault = f"two jobs would write it from {job.source}. Give them different destinations."
+            problems.add(str(_output(job)), fault)
+    sources = {Path(os.path.realpath(job.source)): job for job in conversions}
+    holders = {parent: job for source, job in sources.items() for parent in source.parents} | sources
+    for path, job in owners.items():
+        reader = holders.get(path, job)
+        if reader is not job and job.overwrite and path.exists() and not stamps.is_ours(path, _item(job)):
+            problems.add(str(path), f"overwriting it would destroy {reader.source}, another job's source.")
     for path in owners:
         if outer := next((parent for parent in path.parents if parent in owners), None):
             problems.add(str(path), f"it is inside another job's destination, {outer}. Put them side by side.")
@@ -139,12 +145,17 @@ def _check_is_no_worse(prepared: Prepared) -> None:
     if lost and (not any(new.values()) or stamps.has_lost_files(export, source)):
         raise BridgeError(
             f"The export is kept, since {job.source} no longer has all that it was made from: a new one would lack "
-            f"{listed(folded_lines(lost))}. If that is meant, remove {export.path}."
+            f"all or part of {listed(folded_lines(lost))}. If that is meant, remove {export.path}."
+        )
+    if stamps.is_stand_in(export, source):
+        raise BridgeError(
+            f"The export is kept, since {job.source} no longer has all that it was made from: a new one would be of "
+            f"{listed(stamps.sources_of(source))}. If that is meant, remove {export.path}."
         )
 
 
 def _sizes(tree: Any) -> dict[str, int]:
-    return {dotted(path): leaf.box.size for path, leaf in flatten(tree).items() if isinstance(leaf, LazyTensor)}
+    return {dotted(path): leaf.nbytes for path, leaf in flatten(tree).items() if isinstance(leaf, LazyTensor)}
 
 
 def _convert(job: _Job, conversion: Conversion, team: Team, progress: Progress) -> None:

@@ -14,6 +14,7 @@ from bridge.formats import detect, shard_index
 from bridge.formats.checkpoint import Checkpoint, Folder
 from bridge.formats.detect import open_checkpoint
 from bridge.formats.manifest import Manifest
+from bridge.formats.safetensors import COPIED
 from bridge.jobs.converting import Conversion
 from bridge.mapping.rules import as_data
 
@@ -96,6 +97,8 @@ def is_up_to_date(export: Checkpoint | None, job: Conversion) -> bool:
     """Whether `export` was made from what `job` has in its notes."""
     if export is None or export.manifest.notes[NOTE] != job.notes[NOTE]:
         return False
+    if not all((export.path / name).exists() for name in export.manifest.notes.get(COPIED, ())):
+        return False
     if DETAIL in export.manifest.notes:
         return export.manifest.notes[DETAIL] == job.notes[DETAIL]
     stamped = {Path(name).name for path in (job.source, job.like) for name, _, _ in files(path)}
@@ -127,3 +130,11 @@ def has_lost_files(export: Checkpoint, source: Checkpoint) -> bool:
     if SOURCES in export.manifest.notes:
         return source.path.is_dir() and not set(export.manifest.notes[SOURCES]) <= set(sources_of(source))
     return source.path.is_dir() and source.path.stat().st_mtime_ns > export.path.stat().st_mtime_ns
+
+
+def is_stand_in(export: Checkpoint, source: Checkpoint) -> bool:
+    """Whether the source now opens as other files that were there all along, and not as a new save."""
+    if SOURCES not in export.manifest.notes or not has_lost_files(export, source):
+        return False
+    made = export.path.stat().st_mtime_ns
+    return all((source.folder / name).stat().st_ctime_ns <= made for name in source.files)

@@ -17,13 +17,15 @@ from bridge.core.values import Refused
 from bridge.formats import hub, orbax, safetensors, safetensors_ranks, shard_index, side_files
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.dcp import reader as dcp_reader
+from bridge.formats.orbax import aggregate, stores
 from bridge.formats.orbax import reader as orbax_reader
-from bridge.formats.orbax import stores
 from bridge.formats.torch_file import archive, deepspeed
 from bridge.formats.torch_file import reader as torch_reader
 
 Reader = Callable[[], Checkpoint]
 _NUMBERED_SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")
+_DEFAULT_SHARD = re.compile(r"(model|diffusion_pytorch_model)-\d+-of-(?!0*1\.)\d+\.safetensors")
+_SIDE_FILE = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args)(_\d+)?\.\w+")
 _SEARCH_DEPTH = 2  # how far below a folder that is no checkpoint to look for one to suggest
 
 
@@ -51,6 +53,9 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *side_files.quantization_warning(path)))
     remote = [name for name in listing if not (path / name).exists() and not side_files.is_harmless(Path(name).name)]
     if not (left := left + side_files.fold(remote)):
+        if _is_side_file(checkpoint):
+            note = f"{source} has no weights. All that is read is {listed(sorted(checkpoint.files))}."
+            return replace(checkpoint, notes=(note, *checkpoint.notes))
         return checkpoint
     _check_substance(checkpoint, left)
     return replace(checkpoint, left=tuple(left), notes=(side_files.warning(source, left), *checkpoint.notes))
@@ -68,13 +73,23 @@ def read(path: Path) -> Checkpoint:
             raise _no_checkpoint_in(path)
         if path.suffix in (".safetensors", *torch_reader.SUFFIXES):
             raise _unknown_start(path)
+        if path.is_file() and aggregate.is_aggregate(File(path)):
+            raise BridgeError(
+                f"{path} is a msgpack file. If an early Orbax wrote it, name its folder. If flax.training.checkpoints "
+                "did, load it with flax.serialization.msgpack_restore, and pass that tree as the source."
+            )
     raise NotACheckpoint(f"{path} is not a checkpoint in a known format: DCP, torch.save, safetensors or Orbax.")
+
+
+def _is_side_file(checkpoint: Checkpoint) -> bool:
+    """Whether it is only a file that the Hugging Face Trainer or accelerate saves beside the weights."""
+    return all(map(_SIDE_FILE.fullmatch, checkpoint.files))
 
 
 def _check_substance(checkpoint: Checkpoint, left: list[str]) -> None:
     """Refuse a side file, such as a scheduler's, that was all that could be read of a trainer's folder."""
     leaves = flatten(checkpoint.tree).values()
-    if any(isinstance(leaf, LazyTensor) and leaf.nbytes for leaf in leaves):
+    if any(isinstance(leaf, LazyTensor) and leaf.nbytes for leaf in leaves) and not _is_side_file(checkpoint):
         return
     if any(isinstance(leaf, Refused) for leaf in leaves) and checkpoint.format != "torch":
         return  # planning gives those entries' own causes
@@ -177,7 +192,8 @@ def _folder_reader(path: Path) -> Reader | None:
     for weights in hub.WEIGHTS:
         if found := [name for name in (f"{weights}.index.json", weights) if name in names]:
             return partial(_read_one_of, path, found)
-    if has_items and not any(re.search(r"\d$", folder.name) for folder in folders):  # or they are steps
+    are_steps = any(re.search(r"\d$", folder.name) for folder in folders)
+    if orbax.STEP in names or (has_items and not are_steps):
         return partial(orbax_reader.read, path)
     return _unconventional_reader(path, names)
 
@@ -187,6 +203,9 @@ def _unconventional_reader(path: Path, names: list[str]) -> Reader | None:
     if ranks := list(filter(safetensors_ranks.is_rank_file, names)):
         return partial(safetensors_ranks.read_ranks, path, ranks)
     indexes = list(filter(shard_index.is_index, names))
+    is_variant = all(".index.json" not in name or name.count(".") > 3 for name in indexes)
+    if is_variant and (orphans := list(filter(_DEFAULT_SHARD.fullmatch, names))):
+        return partial(_read_one_of, path, orphans)  # a variant does not stand in for weights that lost their index
     in_safetensors = [name for name in indexes if ".safetensors." in name]
     unnamed = [name for name in indexes if name not in in_safetensors and ".bin." not in name]
     found = in_safetensors or [name for name in unnamed if _names_weights(path / name)]
@@ -211,6 +230,8 @@ def _read_one_of(folder: Path, names: list[str]) -> Checkpoint:
     if shard_index.is_index(names[0]):
         shards = shard_index.shard_names(folder / names[0])
         names = [name for name in names if name not in shards]
+        if len(names) == 2 and not any((folder / shard).exists() for shard in shards):
+            return read(folder / names[1])  # saving again, whole, removes the shards and leaves their index
     elif any(map(_NUMBERED_SHARD.search, names)):
         raise Unfinished(folder, f"it holds numbered shards, and no {safetensors.INDEX}")
     if len(names) > 1:

@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bridge.core.errors import BridgeError
 from bridge.core.extents import File
 from bridge.core.remedies import option
 from bridge.core.text import listed
-from bridge.formats import dcp, detect, hub, orbax, safetensors, safetensors_ranks, shard_index
+from bridge.formats import dcp, detect, hub, orbax, safetensors, safetensors_ranks, shard_index, side_files
 from bridge.formats.checkpoint import Checkpoint, Folder, Outline, files_under
 from bridge.formats.manifest import Manifest
 from bridge.formats.orbax import reader as orbax_reader
@@ -30,7 +30,7 @@ class Replacement:
     Attributes:
         path: The destination.
         deleted: The old checkpoint's files, relative to `path`. If `path` is a file, that is just "".
-        notes: Warnings of files that stay, although the new output has others of their names.
+        notes: Warnings of what stays, and of what will be different.
     """
 
     path: Path
@@ -78,7 +78,23 @@ def plan_replacement(destination: Path, overwrite: bool, outline: Outline) -> Re
         raise BridgeError(f"{destination} has a file system mounted at {mounts[0]}, so it is not overwritten.")
     if not overwrite:
         raise BridgeError(f"{destination} exists. Choose another name, or pass {option('overwrite', True)}.")
-    return replacement
+    return replace(replacement, notes=(*replacement.notes, *_warnings(replacement, outline)))
+
+
+def _warnings(replacement: Replacement, outline: Outline) -> Iterator[str]:
+    """How the programs that read the old checkpoint could go wrong with the new one."""
+    path, deleted = replacement.path, replacement.deleted
+    if outline.items or not path.is_dir() or not deleted:
+        return
+    if stale := side_files.names_in(path, deleted):
+        yield f"{path} also holds {', '.join(stale)}. That stays as it is, and may not fit the new checkpoint."
+    if orbax.STEP in deleted and not orbax_reader.is_tree(path):
+        yield (
+            f"{path} is a CheckpointManager's step, and what replaces it is not. For the manager to go on restoring "
+            "it, name the item's folder inside it."
+        )
+    for name in sorted(name for name in deleted if name.startswith(("diffusion_pytorch_model.", "adapter_model."))):
+        yield f"The new weights in {path} are not called {name}, so diffusers or PEFT will not find them."
 
 
 def _old_files(destination: Path, outline: Outline, overwrite: bool) -> set[str]:
@@ -135,7 +151,7 @@ def _is_the_folder(old: Checkpoint) -> bool:
     """Whether the folder's metadata or its format's convention makes these files its checkpoint."""
     if old.format == "orbax":
         return not old.items or orbax.STEP in old.files
-    conventional = (*hub.WEIGHTS, "adapter_model.safetensors")
+    conventional = (*hub.WEIGHTS, "adapter_model.safetensors", "adapter_model.bin")
     return old.format == "dcp" or any(
         name in conventional or shard_index.is_index(name) or safetensors_ranks.is_rank_file(name) for name in old.files
     )

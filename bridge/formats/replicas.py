@@ -6,8 +6,10 @@ from typing import Any
 from bridge.core.elementwise import Agreeing
 from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
-from bridge.core.values import Refused, refusal_in
+from bridge.core.values import Refused, entry_or_fault, refusal_in
 from bridge.formats.codec import same_value
+
+_SMALL_BYTES = 16 << 10
 
 
 def agreed(name: str, copies: Sequence[Any]) -> Any:
@@ -22,3 +24,13 @@ def agreed(name: str, copies: Sequence[Any]) -> Any:
     if any(repr(other) != repr(first) for other in copies):
         return Refused("has different shapes on different ranks, and nothing says how they fit together")
     return Agreeing(copies, f"{name} differs between the ranks. Leave it out with {excluding(name)}.")
+
+
+def agreed_now(name: str, copies: Sequence[Any]) -> Any:
+    """As `agreed`, but a small tensor, such as a random state, is compared at once, so that planning can refuse it."""
+    result = agreed(name, copies)
+    if isinstance(result, Agreeing) and result.nbytes <= _SMALL_BYTES:
+        loaded = [entry_or_fault(copy.load) for copy in copies]
+        if not refusal_in(loaded) and len({array.tobytes() for array in loaded}) > 1:
+            return Refused("differs between the ranks")
+    return result

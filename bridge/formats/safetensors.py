@@ -75,6 +75,8 @@ def _contents(header: dict[str, Any], metadata: dict[str, str], data: Extent, ma
 
 def _tensor(data: Extent, name: str, entry: dict[str, Any], expected_start: int, manifest: Manifest) -> Any:
     start, stop = entry["data_offsets"]
+    if stop > data.size:
+        raise Damaged(data.name, "it is cut short, so that its last tensors are missing")
     extent: Extent = Window(data, start, stop - start)
     if (crc := manifest.checksum(name, 0)) is not None:
         extent = Checked(extent, crc, mismatch=manifest.mismatch)

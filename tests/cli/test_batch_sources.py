@@ -149,3 +149,29 @@ def test_an_item_that_was_added_to_a_step_stays(batch):
     save("runs/a.safetensors", 2.0)
     assert batch(job)[0][1] == "done"
     assert [stock.load(os.path.abspath(f"out/1/{item}"), "orbax")["w"][0] for item in ("default", "mine")] == [2, 1]
+
+
+@pytest.mark.parametrize("other", ["model_1.safetensors", "model.fp16.safetensors"])
+def test_other_weights_of_the_same_shape_do_not_stand_in_for_deleted_ones(other, batch):
+    save("runs/step-1/model.safetensors")
+    save(f"runs/step-1/{other}", 2.0)
+    job = {"source": "runs/step-*", "destination": "out.pt"}
+    batch(job)
+    os.remove("runs/step-1/model.safetensors")
+    assert batch(job) == [("step-1", "failed")] and torch.load("out.pt")["w"][0] == 1
+
+
+def test_a_job_does_not_overwrite_anothers_source(batch):
+    first = {"source": save("runs/a.safetensors"), "destination": save("runs/b.safetensors", 2.0), "overwrite": True}
+    with pytest.raises(bridge.BridgeError, match="another job's source"):
+        batch(first, {"source": "runs/b.safetensors", "destination": "out.pt"})
+    assert stock.load("runs/b.safetensors", "safetensors")["w"][0] == 2
+
+
+def test_an_export_that_lost_its_copied_config_is_done_again(batch, tmp_path):
+    save("runs/a/model.safetensors")
+    (tmp_path / "runs/a/config.json").write_text("{}")
+    job = {"source": "runs/a", "like": "runs/a", "destination": "out", "to": "safetensors"}
+    batch(job)
+    os.remove("out/config.json")
+    assert batch(job) == [("a", "done")] and os.path.exists("out/config.json")

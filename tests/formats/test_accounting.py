@@ -62,7 +62,7 @@ def test_what_holds_no_state_is_not_named(format, tmp_path):
     stock.assert_same_tensors(bridge.to_torch(folder), WEIGHTS)
 
 
-@pytest.mark.parametrize("side_file", [{"last_epoch": 70}, {"module": {"w": torch.empty(0)}}])
+@pytest.mark.parametrize("side_file", [{"last_epoch": 70}, {"module": {"w": torch.empty(0)}}, {"lr": torch.ones(1)}])
 def test_a_side_file_is_not_taken_for_the_checkpoint(side_file, tmp_path):
     stock.save(WEIGHTS, tmp_path / "in/pytorch_model_fsdp_0", "dcp")
     torch.save(side_file, tmp_path / "in/scheduler.bin")
@@ -187,6 +187,23 @@ def test_every_tensor_of_a_random_folder_reaches_the_output_or_its_file_is_named
             continue
         found = {tensor[0].item() for tensor in stock.tensors(torch.load(tmp_path / "out.pt")).values()}
         assert all(number in found or file in " ".join(report.notes) for number, file in enumerate(files)), names
-        assert len(found) < len(names) or not report.notes, names
+        assert len(found) < len(names) or "also holds" not in str(report), names
         converted, warned = converted + 1, warned + len(report.notes)
     assert converted > 30 and warned > 15
+
+
+def test_a_stale_index_is_left_and_a_variant_does_not_stand_in_for_a_lost_one(tmp_path):
+    folder = folder_of("safetensors", tmp_path)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"w": "model-00001-of-00002.safetensors"}}')
+    assert "index.json" in with_warnings(bridge.to_torch, folder)[1]
+    (folder / "model.safetensors.index.json").unlink()
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
+    _save_index(WEIGHTS, folder / "model.safetensors.index.fp16.json")
+    assert "no model.safetensors.index.json" in refusal(bridge.inspect, folder)
+
+
+def test_a_second_value_in_a_legacy_file_is_named(tmp_path):
+    with open(tmp_path / "in.pt", "wb") as file:
+        for _ in range(2):
+            torch.save(WEIGHTS, file, _use_new_zipfile_serialization=False)
+    assert "second torch.save" in bridge.inspect(tmp_path / "in.pt").notes[0]

@@ -13,7 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import bridge
-from tests.support import stock
+from tests.support import DATA, stock
 from tests.support.messages import refusal, suggested_excludes, suggested_flags
 
 GOOD = {"a": stock.noise((4, 4))}
@@ -120,3 +120,19 @@ def test_a_safetensors_file_that_was_saved_again_with_our_metadata(tmp_path):
     del metadata["bridge.json"]
     safetensors.torch.save_file(edited, path, metadata)
     stock.assert_identical(bridge.to_torch(path), edited)
+
+
+def test_a_random_state_that_differs_between_the_ranks_is_refused_in_the_plan(tmp_path):
+    shutil.copytree(DATA / "torch-2.3" / "ranks", path := tmp_path / "in")
+    for rank in range(2):
+        torch.save({"rng": torch.full((8,), rank), "epoch": 1}, path / f"extra_rank_{rank}.pt")
+    assert suggested_excludes(refusal(bridge.plan, path)) == ["extra.rng"]
+    assert bridge.to_torch(path, exclude="extra.rng")["extra"] == {"epoch": 1}
+
+
+def test_a_step_that_lost_its_only_pytree(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=ocp.args.Composite(z=ocp.args.StandardSave({"w": np.ones(1)}), a=ocp.args.JsonSave([1])))
+    shutil.rmtree(tmp_path / "1/z")
+    assert "the item z is missing" in refusal(bridge.plan, tmp_path / "1")
+    assert bridge.to_torch(tmp_path / "1", exclude="z") == {"a": [1]}

@@ -193,3 +193,13 @@ def test_a_run_whose_lock_another_cannot_see_commits_nothing(format, tmp_path, m
     refusal(bridge.convert, NEW, out, to=format, overwrite=True, progress=other_run)
     stock.assert_same_tensors(stock.load(out, format), OLD)
     assert os.listdir(tmp_path) == [out.name]
+
+
+def test_a_replacement_that_its_old_readers_would_miss_is_warned_of(tmp_path):
+    (unet := tmp_path / "unet").mkdir()
+    stock.save(OLD, unet / "diffusion_pytorch_model.safetensors", "safetensors")
+    stock.save(OLD, unet / "diffusion_pytorch_model.bin", "torch")
+    warned = with_warnings(bridge.convert, NEW, unet, to="safetensors", overwrite=True)[1]
+    assert "also holds diffusion_pytorch_model.bin" in warned and "will not find them" in warned
+    bridge.convert(OLD, tmp_path / "run", step=1)
+    assert "CheckpointManager's step" in with_warnings(bridge.convert, NEW, tmp_path / "run/1", overwrite=True)[1]

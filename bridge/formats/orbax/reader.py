@@ -63,7 +63,8 @@ def _read_step(folder: Folder) -> Checkpoint:
         raise Damaged(folder.path, f"{TREE} is missing")
     manifest = folder.manifest()
     folder.claim(*_MARKERS)
-    folders = sorted(entry.name for entry in folder.path.iterdir() if entry.is_dir() and entry.name[0] != ".")
+    folders = sorted(entry.name for entry in folder.path.iterdir() if entry.is_dir())
+    folders = [name for name in folders if not name.startswith(".") and TEMPORARY not in name]
     candidates = [name for name in dict.fromkeys([*folders, *listed]) if name not in _BOOKKEEPING]
     names = manifest.notes.get("items") or [name for name in candidates if name in listed or _is_item(folder, name)]
     names = names or [name for name in folders if is_tree(folder.path / name)]

@@ -41,7 +41,13 @@ def read(extent: Extent) -> tuple[Any, Manifest]:
             )
         if framed.take(0, 4) == ZIP_MAGIC:
             return _read_zip(extent, framed)
-        return _read_legacy(extent), Manifest()
+        return _read_legacy(extent)[0], Manifest()
+
+
+def trailing_bytes(extent: Extent) -> int:
+    """How much follows the value in a legacy file, which may be one of several saved into it in turn."""
+    with parsing(extent.name):
+        return 0 if extent.take(0, 4) == ZIP_MAGIC else extent.size - _read_legacy(extent)[1]
 
 
 @contextmanager
@@ -86,8 +92,11 @@ def _read_zip(extent: Extent, framed: Framed) -> tuple[Any, Manifest]:
     return value, Manifest()
 
 
-def _read_legacy(extent: Extent) -> Any:
-    """Five pickles (magic, version, system, the value, storage keys), and then each storage after its length."""
+def _read_legacy(extent: Extent) -> tuple[Any, int]:
+    """The value, and where it ends.
+
+    The file has five pickles (magic, version, system, the value, storage keys), and then each storage after its length.
+    """
     at = 0
     storages: dict[str, Storage] = {}
 
@@ -118,7 +127,7 @@ def _read_legacy(extent: Extent) -> Any:
         size = int.from_bytes(extent.take(at, 8), "little") * storages[key].dtype.itemsize
         storages[key].extent = Window(extent, at + 8, size)
         at += 8 + size
-    return Interpreter()(value)
+    return Interpreter()(value), at
 
 
 class Layout:

@@ -17,7 +17,7 @@ from bridge.formats import side_files
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.names import stored_tensors
 from bridge.formats.pickles.objects import Shards
-from bridge.formats.replicas import agreed
+from bridge.formats.replicas import agreed, agreed_now
 from bridge.formats.restoring import restore
 from bridge.formats.torch_file import archive, deepspeed
 
@@ -32,7 +32,12 @@ def read_file(path: Path) -> Checkpoint:
     restored = restore(manifest, tree, stored)
     if manifest.tree and (changed := _names(tree) ^ _names(restored)):
         raise manifest.mismatch(f"only one of them has {min(changed)}")
-    return Checkpoint(path, "torch", restored, stored, manifest, frozenset([path.name]))
+    notes = []
+    if trailing := archive.trailing_bytes(File(path)):
+        notes.append(
+            f"{path} has {trailing:,} bytes after its value, perhaps of a second torch.save. They are not read."
+        )
+    return Checkpoint(path, "torch", restored, stored, manifest, frozenset([path.name]), notes=tuple(notes))
 
 
 def _names(tree: Any) -> set[str]:
@@ -49,7 +54,9 @@ def read_ranks(path: Path, files: Sequence[Path]) -> Checkpoint:
             family = re.sub(r"[-_.]?(world_size|rank|shard)?[-_.]?[0-9]+", "", file.stem)
             families.setdefault(family, []).append(entry_or_fault(_value_in, opened))
             used.add(file.name)
-    trees = {family: _faulty_file(ranks) or _merged(ranks, path) for family, ranks in families.items()}
+    trees = {}
+    for family, ranks in families.items():
+        trees[family] = _faulty_file(ranks) or _merged(ranks, path, (family,) if len(families) > 1 else ())
     is_sharded = any(isinstance(leaf, Shards) for leaf in flatten(families).values())
     is_one_rank = any(_ONLY_RANK.search(name) for name in used) and all(len(r) == 1 for r in families.values())
     if not (is_sharded or is_one_rank):
@@ -68,18 +75,19 @@ def _faulty_file(ranks: Sequence[Any]) -> Faulty | None:
     return next((tree for tree in ranks if isinstance(tree, Faulty)), None)
 
 
-def _merged(trees: Sequence[Any], where: Path) -> Any:
+def _merged(trees: Sequence[Any], where: Path, prefix: tuple = ()) -> Any:
+    """One tree from the ranks' trees. `prefix` is its path in the checkpoint, for messages."""
     ranks = [flatten(tree) for tree in trees]
     ties: dict[tuple, Any] = {}
 
     def merge(path: tuple, _: object = None) -> Any:
         copies = [rank[path] for rank in ranks if path in rank]
         if not all(isinstance(copy, Shards) for copy in copies):
-            return agreed(dotted(path), copies)
+            return agreed_now(dotted((*prefix, *path)), copies)
         key = (copies[0].shape, *(tensor for copy in copies for tensor in copy.tensors))
         if key not in ties:
             with parsing(where):
-                ties[key] = _assembled(dotted(path), copies)
+                ties[key] = _assembled(dotted((*prefix, *path)), copies)
         return ties[key]
 
     if all(rank.keys() == ranks[0].keys() for rank in ranks):
