@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +36,15 @@ def files(path: Any) -> list[tuple[str, int, int]]:
 
 
 def stamp_of(job: Conversion) -> str:
-    options = replace(job.options, rules=as_data(job.options.rules))
-    facts = files(job.source), files(job.like), options, job.to, job.step, job.item
-    return hashlib.sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()
+    """The hash that is stored as NOTE. Its text is part of format 1: any change would redo every finished export."""
+    options = job.options
+    spelled = (
+        f"Options(rules={as_data(options.rules)!r}, direction={options.direction!r}, lr={options.lr!r}, "
+        f"subtree={options.subtree!r}, include={options.include!r}, exclude={options.exclude!r}, "
+        f"dtype={options.dtype!r}, partial=False, lenient=False)"
+    )
+    text = f"({files(job.source)!r}, {files(job.like)!r}, {spelled}, {job.to!r}, {job.step!r}, {job.item!r})"
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
 def _inputs(job: Conversion) -> Iterator[Path]:

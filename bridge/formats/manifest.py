@@ -21,8 +21,30 @@ def _crc(body: Any) -> str:
     return f"{zlib_ng.crc32(json.dumps(body, sort_keys=True).encode()):08x}"
 
 
+def _origin_to_json(origin: Origin) -> dict[str, Any]:
+    return {
+        "direction": origin.direction,
+        "rules": origin.rules,  # as a rules file spells them
+        "sizes": origin.sizes,
+        "had_like": origin.had_like,
+        "tree": codec.encode(origin.tree, lambda path: None),
+    }
+
+
+def _origin_from_json(record: Mapping[str, Any]) -> Origin:
+    return Origin(
+        direction=record["direction"],
+        rules=record["rules"],
+        sizes=record["sizes"],
+        had_like=record["had_like"],
+        tree=codec.decode(record["tree"], lambda name, spec: spec),
+    )
+
+
 @dataclass(frozen=True)
 class Manifest:
+    """The content of a bridge.json. Each stored name is spelled out in this file, and follows no name in the code."""
+
     FILE: ClassVar[str] = "bridge.json"
     SIGN: ClassVar[re.Pattern[str]] = re.compile(r'{"crc32":"\w{8}","format":')  # how its text begins
 
@@ -38,13 +60,12 @@ class Manifest:
 
     def dumps(self) -> str:
         """The text, whose length does not depend on the checksums' values."""
-        origin = self.origin and vars(self.origin) | {"tree": codec.encode(self.origin.tree, lambda path: None)}
         body = {
             "format": VERSION,
             "tree": self.tree,
             "checksums": {name: " ".join(f"{crc:08x}" for crc in crcs) for name, crcs in self.checksums.items()},
             "files": {name: f"{crc:08x}" for name, crc in self.files.items()},
-            "origin": origin,
+            "origin": self.origin and _origin_to_json(self.origin),
             "notes": self.notes,
         }
         return json.dumps({"crc32": _crc(body), **body}, separators=(",", ":"))
@@ -57,14 +78,13 @@ class Manifest:
                 raise BridgeError(f"{where} has format {body['format']!r}, not {VERSION}. Upgrade statebridge.")
             if body.pop("crc32") != _crc(body):
                 raise Damaged(where, "it does not match its own checksum")
-            origin = body["origin"]
             return cls(
-                body["tree"],
-                {name: [int(crc, 16) for crc in crcs.split()] for name, crcs in body["checksums"].items()},
-                {name: int(crc, 16) for name, crc in body["files"].items()},
-                origin and Origin(**origin | {"tree": codec.decode(origin["tree"], lambda name, spec: spec)}),
-                body["notes"],
-                str(where),
+                tree=body["tree"],
+                checksums={name: [int(crc, 16) for crc in crcs.split()] for name, crcs in body["checksums"].items()},
+                files={name: int(crc, 16) for name, crc in body["files"].items()},
+                origin=body["origin"] and _origin_from_json(body["origin"]),
+                notes=body["notes"],
+                where=str(where),
             )
 
     def mismatch(self, fault: str) -> BridgeError:
