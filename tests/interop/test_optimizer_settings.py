@@ -1,5 +1,7 @@
 """Every hyperparameter is converted, or named."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -201,3 +203,45 @@ def test_an_injected_state_comes_back_from_a_file_unchanged(tmp_path):
     stock.assert_identical(bridge.to_torch(tmp_path / "out"), source)
     state = bridge.to_jax(tmp_path / "out", like=template(parameters, transformation))
     assert drift(parameters, optimizer, transformation, state) < 1e-9
+
+
+def decay_after_rate(learning_rate, weight_decay):
+    return optax.chain(optax.adam(learning_rate), optax.add_decayed_weights(weight_decay))
+
+
+@pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
+@pytest.mark.parametrize(
+    ("transformation", "message"),
+    [
+        (
+            optax.chain(
+                inject(optax.adaptive_grad_clip, static_args="axis")(1e6, eps=1e-2), optax.adamw(0.1, weight_decay=0.3)
+            ),
+            "eps.*does not hold the optimizer's state",
+        ),
+        (optax.chain(optax.adam(0.1), inject(optax.add_decayed_weights)(-0.03)), "weight_decay.*does not hold"),
+        (inject(decay_after_rate)(0.1, -0.03), "weight_decay.*is negative"),
+    ],
+)
+def test_a_namesake_of_a_setting_is_left_and_named(transformation, message, way):
+    with pytest.warns(UserWarning) as told:
+        assert way(lambda p: optim.AdamW(p, 0.1, weight_decay=0.3), transformation) < 1e-9
+    assert any(re.search(message, str(one.message)) for one in told)
+
+
+@pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
+def test_plain_sgd_takes_the_decay_that_is_injected_with_its_rate(way):
+    def sgd(learning_rate, weight_decay):
+        return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(learning_rate))
+
+    assert way(lambda p: optim.SGD(p, 0.1, weight_decay=0.1), inject(sgd)(0.1, 0.3)) < 1e-9
+
+
+def test_an_abstract_namesake_gets_torchs_value_and_is_named():
+    parameters, _, source = trained()
+    transformation = optax.chain(optax.scale_by_adam(), inject(optax.add_decayed_weights)(0.5), optax.scale(-0.01))
+    like = jax.eval_shape(lambda: template(parameters, transformation))
+    with pytest.warns(UserWarning) as told:
+        state = bridge.to_jax(source, like=like, rules=RULES)
+    assert state["opt_state"][1].hyperparams["weight_decay"] == pytest.approx(0.1)
+    assert any("weight_decay is abstract in like" in str(one.message) for one in told)

@@ -54,6 +54,26 @@ def setting_for(state: OptaxState, bare: Path, algorithm: Algorithm) -> Setting:
     return algorithm.hyperparameters.get(name, Setting(name))
 
 
+def is_own(state: OptaxState, bare: Path, algorithm: Algorithm) -> bool:
+    """Whether an injected value is the optimizer's. Other transformations use the same names, as a clipper does eps."""
+    if bare[-1] == "learning_rate":
+        return True
+    injection = bare[:-2]
+    if not state.scope(injection):  # plain SGD has no state, so only its rate shows where it is
+        return (*bare[:-1], "learning_rate") in state.scalars
+    fields = {slot.field for slot in algorithm.slots.values()}
+    return any(slot.field in fields for slot in state.inside(injection))
+
+
+def doubt_about(state: OptaxState, bare: Path, algorithm: Algorithm, value: float | None) -> str | None:
+    """Why an injected value cannot be taken for torch's setting of that name, if it cannot."""
+    if not is_own(state, bare, algorithm):
+        return "its transformation does not hold the optimizer's state, so it may mean something else"
+    if bare[-1] == DECAY.key and value is not None and value < 0:
+        return "it is negative, as a decay that comes after the learning rate is, and torch's is not"
+    return None
+
+
 def is_coupled(setting: Setting, group: Mapping[str, Any]) -> bool:
     return setting == DECAY and group.get("decoupled_weight_decay") is False
 

@@ -17,6 +17,7 @@ from bridge.mapping.optimizers.hyperparameters import (
     INITIAL,
     MASK_NOTE,
     NEUTRAL,
+    doubt_about,
     is_coupled,
     rounded,
     setting_for,
@@ -38,9 +39,16 @@ class FromGroups:
         """Plan the hyperparameter at `bare`, which serves the torch parameters `owners`."""
         path = self._template.scalars[bare]
         wanted = self._target.leaves[path]
-        setting = setting_for(self._template, bare, self._state.algorithm(owners[0]))
+        algorithm = self._state.algorithm(owners[0])
+        setting = setting_for(self._template, bare, algorithm)
         groups = {owner: self._state.settings(owner) or {} for owner in owners}
         values = {owner: setting.read(group) for owner, group in groups.items()}
+        doubt = doubt_about(self._template, bare, algorithm, number(wanted))
+        if doubt and any(value is not None for value in values.values()):
+            if has_value(wanted):
+                return self._in_doubt(path, setting, values.values(), doubt)
+            note = f"{self._target.name(path)} is abstract in like, so it gets torch's {setting.key}, but {doubt}."
+            add_note(self._crossing, note)
         if setting == DECAY and any(values.values()) and not all(values.values()):
             values = {owner: value for owner, value in values.items() if value}
             if not self._template.has_mask(bare[:-2]):
@@ -62,6 +70,17 @@ class FromGroups:
         if isinstance(wanted, LazyTensor) and dtypes.is_float(wanted.dtype):
             value = float(value)
         return self._crossing.draft.put(path, value, None, "derived", note="from param_groups")
+
+    def _in_doubt(self, path: Path, setting: Setting, values: Collection[float | None], doubt: str) -> None:
+        wanted = self._target.leaves[path]
+        if number(wanted) or any(values):
+            theirs = listed(list(dict.fromkeys(map(str, values))))
+            note = (
+                f"{self._target.name(path)} keeps its value from like, and does not get torch's {setting.key} "
+                f"({theirs}): {doubt}. If they are the same setting, set it in like."
+            )
+            add_note(self._crossing, note)
+        return self._crossing.draft.keep(path, "it may not be torch's setting")
 
     def _without_setting(self, field: str, path: Path) -> None:
         draft, wanted, neutral = self._crossing.draft, self._target.leaves[path], NEUTRAL.get(field)

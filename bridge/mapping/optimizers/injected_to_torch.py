@@ -16,6 +16,7 @@ from bridge.mapping.optimizers.hyperparameters import (
     MASK_NOTE,
     NEUTRAL,
     RATE,
+    doubt_about,
     is_coupled,
     rounded,
     setting_for,
@@ -80,7 +81,10 @@ class IntoGroups:
         for group, own in members.items():
             setting = setting_for(self._state, bare, algorithms[own[0]])
             if group and value is not None and setting.read(group.values) is not None:
-                places[group, setting] = set(own)
+                if doubt := doubt_about(self._state, bare, algorithms[own[0]], value):
+                    self._note_doubt(bare, group, setting, doubt)
+                else:
+                    places[group, setting] = set(own)
             elif value != 0 or setting != DECAY:
                 add_note(
                     self._crossing, f"{self._shown(bare)} was not carried over: like's optimizer has no such setting."
@@ -94,6 +98,14 @@ class IntoGroups:
                 f"{self._shown(bare)} was not carried over: its branch has no state that tells which parameters are "
                 "its own. Set it in like's groups.",
             )
+
+    def _note_doubt(self, bare: Path, group: Group, setting: Setting, doubt: str) -> None:
+        if self._value(bare) or setting.read(group.values):
+            note = (
+                f"{self._shown(bare)} was not carried over to torch's {setting.key}: {doubt}. If they are the same "
+                "setting, set it in like's groups."
+            )
+            add_note(self._crossing, note)
 
     def _settle(self, group: Group, setting: Setting, claims: Mapping[Path, set[str]]) -> None:
         bare = next(iter(claims))

@@ -37,6 +37,9 @@ class OptaxState:
                 break
         return []
 
+    def inside(self, node: Path) -> list[OptaxSlot]:
+        return [slot for slot in self.slots if slot.node[: len(node)] == node]
+
     def is_in_branch(self, path: Path) -> bool:
         return PARTITION in path
 
