@@ -1,6 +1,7 @@
 """Every hyperparameter is converted, or named."""
 
 import re
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +124,9 @@ PAIRS = {
 @pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
 @pytest.mark.parametrize("name", PAIRS)
 def test_injected_values_go_with_the_state(name, way):
-    assert way(*PAIRS[name], [*RULES, bridge.Sections(lr_in_trace=False)]) < 1e-9
+    is_in_doubt = name == "two decays"  # the state does not show eps_in_sqrt
+    with pytest.warns(UserWarning, match="eps_in_sqrt=False") if is_in_doubt else nullcontext():
+        assert way(*PAIRS[name], [*RULES, bridge.Sections(lr_in_trace=False)]) < 1e-9
 
 
 def test_skipped_values_stay_as_like_has_them():
@@ -245,3 +248,28 @@ def test_an_abstract_namesake_gets_torchs_value_and_is_named():
         state = bridge.to_jax(source, like=like, rules=RULES)
     assert state["opt_state"][1].hyperparams["weight_decay"] == pytest.approx(0.1)
     assert any("weight_decay is abstract in like" in str(one.message) for one in told)
+
+
+def adam_with_l2(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.3):
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.adam(learning_rate, b1, b2, eps))
+
+
+@pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
+@pytest.mark.parametrize(
+    ("make", "transformation", "message"),
+    [
+        (lambda p: optim.AdamW(p, 0.1, weight_decay=0.3), inject(optax.adam)(0.1), "weight_decay=0.3"),
+        (lambda p: optim.Adam(p, 0.1, maximize=True), inject(optax.adam)(0.1), "maximize=True"),
+        (lambda p: optim.AdamW(p, 0.1), inject(adam_with_l2)(0.1), "keeps its weight_decay out of the gradient"),
+        (
+            lambda p: optim.AdamW(p, 0.1, weight_decay=0.3),
+            optax.chain(inject(optax.add_decayed_weights)(0.3), optax.adam(0.1)),
+            "may mean something else",
+        ),
+        (lambda p: optim.Adamax(p, 0.1, weight_decay=0.3), inject(optax.adamaxw)(0.1, weight_decay=0.3), "adds its"),
+        (lambda p: optim.RMSprop(p, 0.1, eps=0.1), inject(optax.rmsprop)(0.1, eps=0.1), "inside the square root"),
+    ],
+)
+def test_a_difference_is_named_in_both_directions(make, transformation, message, way):
+    with pytest.warns(UserWarning, match=message):
+        assert way(make, transformation) > 1e-4

@@ -85,6 +85,10 @@ _MOMENTS = {"exp_avg": Slot("mu", FIRST), "exp_avg_sq": Slot("nu", SECOND)}
 _BETAS = {"b1": Setting("betas", 0), "b2": Setting("betas", 1)}
 _ADAM_SETTINGS = "betas eps amsgrad bias_correction decoupled_weight_decay"
 _ADAGRAD_EPS = "eps was carried over as it is, but optax.adagrad adds it inside the square root, and torch outside."
+_RMSPROP_EPS = (
+    "eps was carried over as it is, which is right only with eps_in_sqrt=False: by default Optax's RMSprop adds it "
+    "inside the square root, and torch outside."
+)
 MASTER = "master_param"
 
 
@@ -200,7 +204,7 @@ ALGORITHMS = [
         },
         _rmsprop,
         "alpha eps momentum centered decoupled_weight_decay",
-        {"decay": Setting("alpha")},
+        {"decay": Setting("alpha"), "eps": Setting("eps", caveat=_RMSPROP_EPS)},
     ),
     Algorithm(
         "Adagrad",

@@ -1,6 +1,7 @@
 """The settings in torch's groups, and those that `optax.inject_hyperparams` keeps in Optax's state."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Path, dotted
 from bridge.mapping.optimizers import traces
 from bridge.mapping.optimizers.algorithms import Algorithm, Setting
-from bridge.mapping.optimizers.optax_form import OptaxState
-from bridge.mapping.optimizers.torch_form import TorchState
+from bridge.mapping.optimizers.optax_form import PARTITION, OptaxState
+from bridge.mapping.optimizers.torch_form import Group, TorchState
 
 DECAY = Setting("weight_decay")
 RATE = Setting("lr")
@@ -27,6 +28,11 @@ MASK_NOTE = (
 COUPLED_NOTE = (
     "torch's optimizer adds its weight_decay to the gradient, and optax.adamw does not. The value was carried over, "
     "which is right only if the transformation applies add_decayed_weights before its moments."
+)
+DECOUPLED_NOTE = (
+    "torch's optimizer keeps its weight_decay out of the gradient, and the transformation has a step before its "
+    "moments. The value was carried over, which is right only if add_decayed_weights comes after them, as in "
+    "optax.adamw."
 )
 
 
@@ -74,8 +80,26 @@ def doubt_about(state: OptaxState, bare: Path, algorithm: Algorithm, value: floa
     return None
 
 
-def is_coupled(setting: Setting, group: Mapping[str, Any]) -> bool:
-    return setting == DECAY and group.get("decoupled_weight_decay") is False
+def decay_note(state: OptaxState, bare: Path, algorithm: Algorithm, group: Mapping[str, Any]) -> str | None:
+    """The warning for an injected weight decay that may act in another way than the group's."""
+    stated = group.get("decoupled_weight_decay")
+    if stated is False:
+        return COUPLED_NOTE
+    injection = bare[:-2]
+    slots = state.inside(injection)
+    if not slots:
+        return None
+    moments_are_first = any(_opens_its_chains(slot.node[len(injection) :]) for slot in slots)
+    if stated or algorithm.always_decoupled:
+        return None if moments_are_first else DECOUPLED_NOTE
+    if moments_are_first and not algorithm.either_decay:
+        return COUPLED_NOTE
+    return None
+
+
+def _opens_its_chains(node: Path) -> bool:
+    positions = [str(key) for before, key in pairwise(node) if before != PARTITION]
+    return all(position == "0" for position in positions if position.isdecimal())
 
 
 def rounded(value: float, like: Any) -> float:
@@ -83,3 +107,16 @@ def rounded(value: float, like: Any) -> float:
     if isinstance(like, LazyTensor) and dtypes.is_float(like.dtype):
         return float(np.asarray(value, like.dtype))
     return value
+
+
+def not_injected(group: Group, algorithm: Algorithm, injected: Collection[Setting]) -> list[str]:
+    """The settings of a group that act on the update, and that none of the injected values stands for."""
+    switches = {slot.switch for slot in algorithm.slots.values()}
+    found = []
+    for key in ("lr", *algorithm.settings.split(), "weight_decay", "maximize"):
+        value = group.values.get(key)
+        is_structural = isinstance(value, bool) and key in (*switches, "decoupled_weight_decay", "bias_correction")
+        parts = len(value) if isinstance(value, list | tuple) else 1
+        if value and not is_structural and key not in INITIAL and sum(one.key == key for one in injected) < parts:
+            found.append(f"{key}={value}")
+    return found

@@ -10,15 +10,15 @@ from bridge.core.text import listed
 from bridge.core.tree import Path
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.draft import has_value, number
-from bridge.mapping.optimizers.algorithms import Algorithm, Setting
+from bridge.mapping.optimizers.algorithms import Setting
 from bridge.mapping.optimizers.hyperparameters import (
-    COUPLED_NOTE,
     DECAY,
     INITIAL,
     MASK_NOTE,
     NEUTRAL,
+    decay_note,
     doubt_about,
-    is_coupled,
+    not_injected,
     rounded,
     setting_for,
 )
@@ -61,8 +61,10 @@ class FromGroups:
 
         if setting.caveat:
             add_note(self._crossing, setting.caveat)
-        if value and any(is_coupled(setting, groups[owner]) for owner in values):
-            add_note(self._crossing, COUPLED_NOTE)
+        if value and setting == DECAY:
+            for owner in values:
+                if caveat := decay_note(self._template, bare, algorithm, groups[owner]):
+                    add_note(self._crossing, caveat)
         if not math.isclose(held := rounded(value, wanted), value, rel_tol=1e-6):
             name = self._target.name(path)
             note = f"{name} is {wanted.dtype}, which turns torch's {value} into {held}. Make it float32 in like."
@@ -97,22 +99,9 @@ class FromGroups:
         """Where some of a group's settings were injected, name those that were not."""
         members = {parameter.group: name for name, parameter in self._state.parameters.items()}
         for group, injected in self._injected.items():
-            if left := _not_injected(group, self._state.algorithm(members[group]), injected):
+            if left := not_injected(group, self._state.algorithm(members[group]), injected):
                 note = (
                     f"like's injected hyperparameters have no place for torch's {listed(left, most=12)}. The "
                     "transformation must have the same built in, as to_optax's has."
                 )
                 add_note(self._crossing, note)
-
-
-def _not_injected(group: Group, algorithm: Algorithm, injected: Collection[Setting]) -> list[str]:
-    """The settings of a group that act on the update, and that none of the injected values stands for."""
-    switches = {slot.switch for slot in algorithm.slots.values()}
-    found = []
-    for key in ("lr", *algorithm.settings.split(), "weight_decay", "maximize"):
-        value = group.values.get(key)
-        is_structural = isinstance(value, bool) and key in (*switches, "decoupled_weight_decay", "bias_correction")
-        parts = len(value) if isinstance(value, list | tuple) else 1
-        if value and not is_structural and key not in INITIAL and sum(one.key == key for one in injected) < parts:
-            found.append(f"{key}={value}")
-    return found

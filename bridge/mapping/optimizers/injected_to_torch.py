@@ -10,14 +10,15 @@ from bridge.mapping.crossing import Crossing
 from bridge.mapping.draft import number
 from bridge.mapping.optimizers.algorithms import Algorithm, Setting
 from bridge.mapping.optimizers.hyperparameters import (
-    COUPLED_NOTE,
     DECAY,
     INITIAL,
     MASK_NOTE,
     NEUTRAL,
     RATE,
+    decay_note,
     doubt_about,
-    is_coupled,
+    is_own,
+    not_injected,
     rounded,
     setting_for,
 )
@@ -41,6 +42,26 @@ class IntoGroups:
             self._claim(bare, algorithms)
         for (group, setting), claims in self._claims.items():
             self._settle(group, setting, claims)
+        self._note_the_rest(algorithms)
+
+    def _note_the_rest(self, algorithms: Mapping[str, Algorithm]) -> None:
+        """Where some of a group's settings were injected, name those that were not. A skipped one counts as injected."""
+        claimed = {group for group, _ in self._claims}
+        injected: dict[Group, set[Setting]] = {}
+        kinds: dict[Group, Algorithm] = {}
+        for bare in self._state.injected:
+            for group, own in self._members(bare, algorithms).items():
+                algorithm = algorithms[own[0]]
+                if group and group in claimed and is_own(self._state, bare, algorithm):
+                    injected.setdefault(group, set()).add(setting_for(self._state, bare, algorithm))
+                    kinds[group] = algorithm
+        for group, settings in injected.items():
+            if left := not_injected(group, kinds[group], {RATE, *settings}):
+                note = (
+                    f"The injected hyperparameters have nothing for like's {listed(left, most=12)}, which torch will "
+                    "go on with. That is right only if the transformation has the same built in."
+                )
+                add_note(self._crossing, note)
 
     def _leaf(self, bare: Path) -> Any:
         return self._crossing.source.leaves[self._state.scalars[bare]]
@@ -65,10 +86,8 @@ class IntoGroups:
         value = self._value(bare)
         return self._name(bare) if value is None else f"{self._name(bare)} ({value})"
 
-    def _claim(self, bare: Path, algorithms: Mapping[str, Algorithm]) -> None:
-        value = self._value(bare)
-        if bare[-1] in INITIAL or (bare[-1] in NEUTRAL and value == NEUTRAL[bare[-1]]):
-            return
+    def _members(self, bare: Path, algorithms: Mapping[str, Algorithm]) -> dict[Group | None, list[str]]:
+        """The parameters that an injected value serves, by their groups."""
         covered = {slot.name for slot in self._state.scope(bare[:-1])}
         if covered:
             names = [name for name in algorithms if covered.intersection(self._owners.get(name, ()))]
@@ -77,8 +96,14 @@ class IntoGroups:
         members: dict[Group | None, list[str]] = {}
         for name in names:
             members.setdefault(self._template.parameters[name].group, []).append(name)
+        return members
+
+    def _claim(self, bare: Path, algorithms: Mapping[str, Algorithm]) -> None:
+        value = self._value(bare)
+        if bare[-1] in INITIAL or (bare[-1] in NEUTRAL and value == NEUTRAL[bare[-1]]):
+            return
         places: dict[tuple[Group, Setting], set[str]] = {}
-        for group, own in members.items():
+        for group, own in self._members(bare, algorithms).items():
             setting = setting_for(self._state, bare, algorithms[own[0]])
             if group and value is not None and setting.read(group.values) is not None:
                 if doubt := doubt_about(self._state, bare, algorithms[own[0]], value):
@@ -89,7 +114,7 @@ class IntoGroups:
                 add_note(
                     self._crossing, f"{self._shown(bare)} was not carried over: like's optimizer has no such setting."
                 )
-        if covered or not self._state.is_in_branch(bare):
+        if self._state.scope(bare[:-1]) or not self._state.is_in_branch(bare):
             for place, claimed in places.items():
                 self._claims.setdefault(place, {})[bare] = claimed
         elif places and not any(self._agrees(bare, *place) for place in places):
@@ -117,8 +142,10 @@ class IntoGroups:
             )
         if setting.caveat:
             add_note(self._crossing, setting.caveat)
-        if is_coupled(setting, group.values) and self._value(bare):
-            add_note(self._crossing, COUPLED_NOTE)
+        if setting == DECAY and self._value(bare):
+            algorithm = self._template.algorithm(next(iter(claims[bare])))
+            if caveat := decay_note(self._state, bare, algorithm, group.values):
+                add_note(self._crossing, caveat)
         if setting == DECAY and self._value(bare) and self._is_exempt(group, bare):
             return
         differing = [other for other in claims if not self._agrees(other, group, setting)]
