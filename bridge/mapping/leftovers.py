@@ -10,6 +10,7 @@ from bridge.core.values import Refused
 from bridge.mapping.crossing import Crossing, Moved
 from bridge.mapping.draft import has_value
 from bridge.mapping.optimizers import optax_form
+from bridge.mapping.optimizers.new_settings import new_setting
 from bridge.mapping.rules import Skip
 from bridge.mapping.sections import Side
 from bridge.mapping.suggestions import Neighbours, one_sided
@@ -34,6 +35,7 @@ def pass_through(crossing: Crossing) -> None:
         else:
             place = next((places[spelling] for spelling in _spellings(source, path) if spelling in places), None)
             place = _new_slot(crossing, path) if place is None else place
+            place = new_setting(crossing, path) if place is None else place
 
         if place is None:
             _without_place(crossing, path, path in in_model, unfilled)

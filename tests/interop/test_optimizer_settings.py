@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+import torch
 from torch import optim
 from torch.optim import lr_scheduler
 
@@ -273,3 +274,21 @@ def adam_with_l2(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.3):
 def test_a_difference_is_named_in_both_directions(make, transformation, message, way):
     with pytest.warns(UserWarning, match=message):
         assert way(make, transformation) > 1e-4
+
+
+@pytest.mark.parametrize("rate", [float, torch.tensor])
+@pytest.mark.parametrize("form", ["by name", "by index"])
+def test_initial_lr_arrives_in_a_fresh_optimizer(tmp_path, form, rate):
+    def state_of(parameters, optimizer):
+        return bridge.get_state(parameters, optimizer) if form == "by name" else {"optim": optimizer.state_dict()}
+
+    parameters, optimizer, _ = trained(lambda p: optim.AdamW(p, rate(0.25)))
+    lr_scheduler.LambdaLR(optimizer, lambda step: 0.5)
+    bridge.convert(state_of(parameters, optimizer), tmp_path / "out")
+    parameters, fresh, _ = trained(lambda p: optim.AdamW(p, rate(1.0)), steps=0)
+    state = bridge.to_torch(tmp_path / "out", like=state_of(parameters, fresh))
+    if form == "by name":
+        bridge.set_state(parameters, fresh, state=state)
+    else:
+        fresh.load_state_dict(state["optim"])
+    assert (fresh.param_groups[0]["initial_lr"], fresh.param_groups[0]["lr"]) == (0.25, 0.125)

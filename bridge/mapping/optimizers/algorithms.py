@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from bridge.core.errors import BridgeError
 from bridge.mapping.moves import WEIGHT, Scaling
 
+SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
 # Keys of a group that do not change the update: how torch runs it, labels, and what schedulers note there.
 BOOKKEEPING = (
     *("params", "param_names", "name", "group_name", "step", "foreach", "fused", "capturable", "differentiable"),
-    *("initial_lr", "max_lr", "min_lr", "swa_lr"),
+    *SCHEDULER_KEYS,
 )
 _COMMON = ("lr", "weight_decay", "maximize")
 
