@@ -292,3 +292,26 @@ def test_initial_lr_arrives_in_a_fresh_optimizer(tmp_path, form, rate):
     else:
         fresh.load_state_dict(state["optim"])
     assert (fresh.param_groups[0]["initial_lr"], fresh.param_groups[0]["lr"]) == (0.25, 0.125)
+
+
+def with_tensors(parameters):
+    rate, *betas = (torch.tensor(value, dtype=torch.float64) for value in (0.03, 0.8, 0.9))
+    return optim.AdamW(parameters, rate, tuple(betas), weight_decay=0.1)
+
+
+@pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
+@pytest.mark.parametrize("transformation", [adamw(), optax.adamw(0.03, 0.8, 0.9, weight_decay=0.1)])
+def test_tensor_settings_act_as_floats_do(transformation, way):
+    assert way(with_tensors, transformation) < 1e-6
+
+
+def test_tensor_settings_and_their_scheduler_come_back_from_a_file(tmp_path):
+    parameters, optimizer, _ = trained(with_tensors)
+    scheduler = lr_scheduler.StepLR(optimizer, 9)
+    source = bridge.get_state(parameters, optimizer) | {"scheduler": scheduler.state_dict()}
+    like = template(parameters, adamw())
+    with pytest.warns(UserWarning, match="no place for scheduler"):
+        bridge.convert(source, tmp_path / "out", like=like, rules=RULES)
+        state = bridge.to_jax(source, like=like, rules=RULES)
+    stock.assert_identical(bridge.to_torch(tmp_path / "out"), source)
+    stock.assert_identical(bridge.to_torch(state, like=source, rules=RULES)["scheduler"], source["scheduler"])

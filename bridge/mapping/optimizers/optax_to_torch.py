@@ -75,6 +75,7 @@ class FromOptax:
             schedules.advance(self.crossing, self.template, count, self.state.scheduled, rates)
         algorithms = self._algorithms()
         IntoGroups(self.crossing, self.state, self.template, self.mover.owners).plan(injected, algorithms)
+        self._keep_tensor_settings()
         for name, algorithm in algorithms.items():
             with self.draft.problems.about(name):
                 self._parameter(name, algorithm, count)
@@ -87,6 +88,16 @@ class FromOptax:
                     self.draft.problems.add(
                         self.source.name(slot.path), "like's optimizer has no slot for it. Skip it."
                     )
+
+    def _keep_tensor_settings(self) -> None:
+        """A setting or a scheduler's rate that nothing has filled stays as like has it, as a float does."""
+        target = self.crossing.target
+        assert target
+        settings = set(self.template.tensor_settings())
+        for path, leaf in self.draft.open_places():
+            is_setting = path in settings or path[-2:-1] in (("base_lrs",), ("_last_lr",))
+            if is_setting and number(leaf) is not None and not self.crossing.statement(target, [target.name(path)]):
+                self.draft.keep(path)
 
     def _algorithms(self) -> dict[str, Algorithm]:
         algorithms = {}

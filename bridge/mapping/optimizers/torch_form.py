@@ -83,6 +83,15 @@ class TorchState:
     def is_tensor(self, slot: str, path: Path) -> bool:
         return isinstance(self.leaves[path], LazyTensor) and slot not in SCALARS
 
+    def tensor_settings(self) -> list[Path]:
+        """Where the groups hold a number as a tensor, as they may `lr` and `betas`."""
+        roots = {path for group in self.groups for paths in group.paths.values() for path in paths}
+        return [
+            path
+            for path, leaf in self.leaves.items()
+            if isinstance(leaf, LazyTensor) and leaf.box.size == 1 and (path in roots or path[:-1] in roots)
+        ]
+
     @property
     def fresh(self) -> bool:
         return not any(parameter.slots for parameter in self.parameters.values())

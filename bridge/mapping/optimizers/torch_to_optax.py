@@ -67,6 +67,9 @@ class ToOptax:
                     self._scalar(bare, path)
                 self.draft.failed.add(path)
         self._injected.note_the_rest()
+        for path in self.state.tensor_settings():
+            if not self.crossing.leave(path):
+                self.draft.drop(path, self.crossing.source.name(path), self.state.leaves[path], "stored")
         for note in hyperparameters.unknown_notes(self.state):
             add_note(self.crossing, note)
         placed = {owner for owners in self.mover.owners.values() for owner in owners}
