@@ -20,6 +20,7 @@ from tests.support.optimizers import (
     drift_in_optax,
     drift_in_torch,
     model,
+    step_torch,
     suggested,
     template,
     trained,
@@ -315,3 +316,17 @@ def test_tensor_settings_and_their_scheduler_come_back_from_a_file(tmp_path):
         state = bridge.to_jax(source, like=like, rules=RULES)
     stock.assert_identical(bridge.to_torch(tmp_path / "out"), source)
     stock.assert_identical(bridge.to_torch(state, like=source, rules=RULES)["scheduler"], source["scheduler"])
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+def test_sgd_without_its_scheduler_is_told_where_the_count_is(momentum):
+    parameters, optimizer, _ = trained(lambda p: optim.SGD(p, 0.1, momentum), steps=0)
+    scheduler = lr_scheduler.StepLR(optimizer, 2)
+    step_torch(parameters, optimizer, range(3), scheduler=scheduler)
+    source = bridge.get_state(parameters, optimizer) | {"scheduler": scheduler.state_dict()}
+    like = template(parameters, optax.sgd(lambda count: 0.1, momentum or None))
+    message = "last_epoch gives the count, if it is not excluded"
+    with pytest.raises(bridge.BridgeError, match=message) if momentum else pytest.warns(UserWarning, match=message):
+        bridge.to_jax(source, like=like, rules=RULES, exclude="scheduler")
+    with pytest.warns(UserWarning, match="no place for scheduler"):
+        assert bridge.to_jax(source, like=like, rules=RULES)["opt_state"][-1].count == 3

@@ -22,7 +22,10 @@ from bridge.mapping.optimizers.torch_form import TorchState, shared
 from bridge.mapping.optimizers.torch_to_torch import mover_from
 
 COUNTERS = ("last_epoch", "global_step", "step")
-_NO_STEP = 'this optimizer keeps no step. Put a "step" beside it'
+_NO_STEP = (
+    "this optimizer keeps no step. A scheduler's last_epoch gives the count, if it is not excluded. Otherwise put a "
+    '"step" beside the optimizer'
+)
 
 
 class ToOptax:
