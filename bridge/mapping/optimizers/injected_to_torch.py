@@ -45,7 +45,7 @@ class IntoGroups:
         self._note_the_rest(algorithms)
 
     def _note_the_rest(self, algorithms: Mapping[str, Algorithm]) -> None:
-        """Where some of a group's settings were injected, name those that were not. A skipped one counts as injected."""
+        """Where some of a group's settings were injected, name those that were not. A skipped one counts too."""
         claimed = {group for group, _ in self._claims}
         injected: dict[Group, set[Setting]] = {}
         kinds: dict[Group, Algorithm] = {}
