@@ -142,7 +142,7 @@ def test_a_schedule_needs_the_step():
         return bridge.to_jax(source, like=template(parameters, transformation), rules=rules)["opt_state"][1].count
 
     (parameters, _, source), transformation = trained(EXACT["SGD momentum"]), optax.sgd(lambda _: 0.1, 0.9)
-    with pytest.raises(bridge.BridgeError, match='opt_state/1/count: .*Put a "step" beside it.*or Keep'):
+    with pytest.raises(bridge.BridgeError, match='opt_state/1/count: .*put a "step" beside.*or Keep'):
         count(source, transformation)
     with pytest.warns(UserWarning, match="no place for step"):
         assert count(source | {"step": 5}, transformation) == 5
