@@ -1,9 +1,13 @@
 """Every hyperparameter is converted, or named."""
 
+import re
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
+import torch
 from torch import optim
 from torch.optim import lr_scheduler
 
@@ -16,6 +20,7 @@ from tests.support.optimizers import (
     drift_in_optax,
     drift_in_torch,
     model,
+    step_torch,
     suggested,
     template,
     trained,
@@ -121,7 +126,9 @@ PAIRS = {
 @pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
 @pytest.mark.parametrize("name", PAIRS)
 def test_injected_values_go_with_the_state(name, way):
-    assert way(*PAIRS[name], [*RULES, bridge.Sections(lr_in_trace=False)]) < 1e-9
+    is_in_doubt = name == "two decays"  # the state does not show eps_in_sqrt
+    with pytest.warns(UserWarning, match="eps_in_sqrt=False") if is_in_doubt else nullcontext():
+        assert way(*PAIRS[name], [*RULES, bridge.Sections(lr_in_trace=False)]) < 1e-9
 
 
 def test_skipped_values_stay_as_like_has_them():
@@ -201,3 +208,125 @@ def test_an_injected_state_comes_back_from_a_file_unchanged(tmp_path):
     stock.assert_identical(bridge.to_torch(tmp_path / "out"), source)
     state = bridge.to_jax(tmp_path / "out", like=template(parameters, transformation))
     assert drift(parameters, optimizer, transformation, state) < 1e-9
+
+
+def decay_after_rate(learning_rate, weight_decay):
+    return optax.chain(optax.adam(learning_rate), optax.add_decayed_weights(weight_decay))
+
+
+@pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
+@pytest.mark.parametrize(
+    ("transformation", "message"),
+    [
+        (
+            optax.chain(
+                inject(optax.adaptive_grad_clip, static_args="axis")(1e6, eps=1e-2), optax.adamw(0.1, weight_decay=0.3)
+            ),
+            "eps.*does not hold the optimizer's state",
+        ),
+        (optax.chain(optax.adam(0.1), inject(optax.add_decayed_weights)(-0.03)), "weight_decay.*does not hold"),
+        (inject(decay_after_rate)(0.1, -0.03), "weight_decay.*is negative"),
+    ],
+)
+def test_a_namesake_of_a_setting_is_left_and_named(transformation, message, way):
+    with pytest.warns(UserWarning) as told:
+        assert way(lambda p: optim.AdamW(p, 0.1, weight_decay=0.3), transformation) < 1e-9
+    assert any(re.search(message, str(one.message)) for one in told)
+
+
+@pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
+def test_plain_sgd_takes_the_decay_that_is_injected_with_its_rate(way):
+    def sgd(learning_rate, weight_decay):
+        return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(learning_rate))
+
+    assert way(lambda p: optim.SGD(p, 0.1, weight_decay=0.1), inject(sgd)(0.1, 0.3)) < 1e-9
+
+
+def test_an_abstract_namesake_gets_torchs_value_and_is_named():
+    parameters, _, source = trained()
+    transformation = optax.chain(optax.scale_by_adam(), inject(optax.add_decayed_weights)(0.5), optax.scale(-0.01))
+    like = jax.eval_shape(lambda: template(parameters, transformation))
+    with pytest.warns(UserWarning) as told:
+        state = bridge.to_jax(source, like=like, rules=RULES)
+    assert state["opt_state"][1].hyperparams["weight_decay"] == pytest.approx(0.1)
+    assert any("weight_decay is abstract in like" in str(one.message) for one in told)
+
+
+def adam_with_l2(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=0.3):
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.adam(learning_rate, b1, b2, eps))
+
+
+@pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
+@pytest.mark.parametrize(
+    ("make", "transformation", "message"),
+    [
+        (lambda p: optim.AdamW(p, 0.1, weight_decay=0.3), inject(optax.adam)(0.1), "weight_decay=0.3"),
+        (lambda p: optim.Adam(p, 0.1, maximize=True), inject(optax.adam)(0.1), "maximize=True"),
+        (lambda p: optim.AdamW(p, 0.1), inject(adam_with_l2)(0.1), "keeps its weight_decay out of the gradient"),
+        (
+            lambda p: optim.AdamW(p, 0.1, weight_decay=0.3),
+            optax.chain(inject(optax.add_decayed_weights)(0.3), optax.adam(0.1)),
+            "may mean something else",
+        ),
+        (lambda p: optim.Adamax(p, 0.1, weight_decay=0.3), inject(optax.adamaxw)(0.1, weight_decay=0.3), "adds its"),
+        (lambda p: optim.RMSprop(p, 0.1, eps=0.1), inject(optax.rmsprop)(0.1, eps=0.1), "inside the square root"),
+    ],
+)
+def test_a_difference_is_named_in_both_directions(make, transformation, message, way):
+    with pytest.warns(UserWarning, match=message):
+        assert way(make, transformation) > 1e-4
+
+
+@pytest.mark.parametrize("rate", [float, torch.tensor])
+@pytest.mark.parametrize("form", ["by name", "by index"])
+def test_initial_lr_arrives_in_a_fresh_optimizer(tmp_path, form, rate):
+    def state_of(parameters, optimizer):
+        return bridge.get_state(parameters, optimizer) if form == "by name" else {"optim": optimizer.state_dict()}
+
+    parameters, optimizer, _ = trained(lambda p: optim.AdamW(p, rate(0.25)))
+    lr_scheduler.LambdaLR(optimizer, lambda step: 0.5)
+    bridge.convert(state_of(parameters, optimizer), tmp_path / "out")
+    parameters, fresh, _ = trained(lambda p: optim.AdamW(p, rate(1.0)), steps=0)
+    state = bridge.to_torch(tmp_path / "out", like=state_of(parameters, fresh))
+    if form == "by name":
+        bridge.set_state(parameters, fresh, state=state)
+    else:
+        fresh.load_state_dict(state["optim"])
+    assert (fresh.param_groups[0]["initial_lr"], fresh.param_groups[0]["lr"]) == (0.25, 0.125)
+
+
+def with_tensors(parameters):
+    rate, *betas = (torch.tensor(value, dtype=torch.float64) for value in (0.03, 0.8, 0.9))
+    return optim.AdamW(parameters, rate, tuple(betas), weight_decay=0.1)
+
+
+@pytest.mark.parametrize("way", [drift_in_optax, drift_in_torch])
+@pytest.mark.parametrize("transformation", [adamw(), optax.adamw(0.03, 0.8, 0.9, weight_decay=0.1)])
+def test_tensor_settings_act_as_floats_do(transformation, way):
+    assert way(with_tensors, transformation) < 1e-6
+
+
+def test_tensor_settings_and_their_scheduler_come_back_from_a_file(tmp_path):
+    parameters, optimizer, _ = trained(with_tensors)
+    scheduler = lr_scheduler.StepLR(optimizer, 9)
+    source = bridge.get_state(parameters, optimizer) | {"scheduler": scheduler.state_dict()}
+    like = template(parameters, adamw())
+    with pytest.warns(UserWarning, match="no place for scheduler"):
+        bridge.convert(source, tmp_path / "out", like=like, rules=RULES)
+        state = bridge.to_jax(source, like=like, rules=RULES)
+    stock.assert_identical(bridge.to_torch(tmp_path / "out"), source)
+    stock.assert_identical(bridge.to_torch(state, like=source, rules=RULES)["scheduler"], source["scheduler"])
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+def test_sgd_without_its_scheduler_is_told_where_the_count_is(momentum):
+    parameters, optimizer, _ = trained(lambda p: optim.SGD(p, 0.1, momentum), steps=0)
+    scheduler = lr_scheduler.StepLR(optimizer, 2)
+    step_torch(parameters, optimizer, range(3), scheduler=scheduler)
+    source = bridge.get_state(parameters, optimizer) | {"scheduler": scheduler.state_dict()}
+    like = template(parameters, optax.sgd(lambda count: 0.1, momentum or None))
+    message = "last_epoch gives the count, if it is not excluded"
+    with pytest.raises(bridge.BridgeError, match=message) if momentum else pytest.warns(UserWarning, match=message):
+        bridge.to_jax(source, like=like, rules=RULES, exclude="scheduler")
+    with pytest.warns(UserWarning, match="no place for scheduler"):
+        assert bridge.to_jax(source, like=like, rules=RULES)["opt_state"][-1].count == 3

@@ -10,14 +10,15 @@ from bridge.core.text import listed
 from bridge.core.tree import Path
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.draft import has_value, number
-from bridge.mapping.optimizers.algorithms import Algorithm, Setting
+from bridge.mapping.optimizers.algorithms import Setting
 from bridge.mapping.optimizers.hyperparameters import (
-    COUPLED_NOTE,
     DECAY,
     INITIAL,
     MASK_NOTE,
     NEUTRAL,
-    is_coupled,
+    decay_note,
+    doubt_about,
+    not_injected,
     rounded,
     setting_for,
 )
@@ -38,9 +39,16 @@ class FromGroups:
         """Plan the hyperparameter at `bare`, which serves the torch parameters `owners`."""
         path = self._template.scalars[bare]
         wanted = self._target.leaves[path]
-        setting = setting_for(self._template, bare, self._state.algorithm(owners[0]))
+        algorithm = self._state.algorithm(owners[0])
+        setting = setting_for(self._template, bare, algorithm)
         groups = {owner: self._state.settings(owner) or {} for owner in owners}
         values = {owner: setting.read(group) for owner, group in groups.items()}
+        doubt = doubt_about(self._template, bare, algorithm, number(wanted))
+        if doubt and any(value is not None for value in values.values()):
+            if has_value(wanted):
+                return self._in_doubt(path, setting, values.values(), doubt)
+            note = f"{self._target.name(path)} is abstract in like, so it gets torch's {setting.key}, but {doubt}."
+            add_note(self._crossing, note)
         if setting == DECAY and any(values.values()) and not all(values.values()):
             values = {owner: value for owner, value in values.items() if value}
             if not self._template.has_mask(bare[:-2]):
@@ -53,8 +61,10 @@ class FromGroups:
 
         if setting.caveat:
             add_note(self._crossing, setting.caveat)
-        if value and any(is_coupled(setting, groups[owner]) for owner in values):
-            add_note(self._crossing, COUPLED_NOTE)
+        if value and setting == DECAY:
+            for owner in values:
+                if caveat := decay_note(self._template, bare, algorithm, groups[owner]):
+                    add_note(self._crossing, caveat)
         if not math.isclose(held := rounded(value, wanted), value, rel_tol=1e-6):
             name = self._target.name(path)
             note = f"{name} is {wanted.dtype}, which turns torch's {value} into {held}. Make it float32 in like."
@@ -62,6 +72,17 @@ class FromGroups:
         if isinstance(wanted, LazyTensor) and dtypes.is_float(wanted.dtype):
             value = float(value)
         return self._crossing.draft.put(path, value, None, "derived", note="from param_groups")
+
+    def _in_doubt(self, path: Path, setting: Setting, values: Collection[float | None], doubt: str) -> None:
+        wanted = self._target.leaves[path]
+        if number(wanted) or any(values):
+            theirs = listed(list(dict.fromkeys(map(str, values))))
+            note = (
+                f"{self._target.name(path)} keeps its value from like, and does not get torch's {setting.key} "
+                f"({theirs}): {doubt}. If they are the same setting, set it in like."
+            )
+            add_note(self._crossing, note)
+        return self._crossing.draft.keep(path, "it may not be torch's setting")
 
     def _without_setting(self, field: str, path: Path) -> None:
         draft, wanted, neutral = self._crossing.draft, self._target.leaves[path], NEUTRAL.get(field)
@@ -78,22 +99,9 @@ class FromGroups:
         """Where some of a group's settings were injected, name those that were not."""
         members = {parameter.group: name for name, parameter in self._state.parameters.items()}
         for group, injected in self._injected.items():
-            if left := _not_injected(group, self._state.algorithm(members[group]), injected):
+            if left := not_injected(group, self._state.algorithm(members[group]), injected):
                 note = (
                     f"like's injected hyperparameters have no place for torch's {listed(left, most=12)}. The "
                     "transformation must have the same built in, as to_optax's has."
                 )
                 add_note(self._crossing, note)
-
-
-def _not_injected(group: Group, algorithm: Algorithm, injected: Collection[Setting]) -> list[str]:
-    """The settings of a group that act on the update, and that none of the injected values stands for."""
-    switches = {slot.switch for slot in algorithm.slots.values()}
-    found = []
-    for key in ("lr", *algorithm.settings.split(), "weight_decay", "maximize"):
-        value = group.values.get(key)
-        is_structural = isinstance(value, bool) and key in (*switches, "decoupled_weight_decay", "bias_correction")
-        parts = len(value) if isinstance(value, list | tuple) else 1
-        if value and not is_structural and key not in INITIAL and sum(one.key == key for one in injected) < parts:
-            found.append(f"{key}={value}")
-    return found

@@ -22,7 +22,10 @@ from bridge.mapping.optimizers.torch_form import TorchState, shared
 from bridge.mapping.optimizers.torch_to_torch import mover_from
 
 COUNTERS = ("last_epoch", "global_step", "step")
-_NO_STEP = 'this optimizer keeps no step. Put a "step" beside it'
+_NO_STEP = (
+    "this optimizer keeps no step. A scheduler's last_epoch gives the count, if it is not excluded. Otherwise put a "
+    '"step" beside the optimizer'
+)
 
 
 class ToOptax:
@@ -67,6 +70,9 @@ class ToOptax:
                     self._scalar(bare, path)
                 self.draft.failed.add(path)
         self._injected.note_the_rest()
+        for path in self.state.tensor_settings():
+            if not self.crossing.leave(path):
+                self.draft.drop(path, self.crossing.source.name(path), self.state.leaves[path], "stored")
         for note in hyperparameters.unknown_notes(self.state):
             add_note(self.crossing, note)
         placed = {owner for owners in self.mover.owners.values() for owner in owners}
