@@ -96,11 +96,15 @@ def to_torch(
     torch.Size([3, 2])
     """
     from bridge.interop.into_torch import into_torch
+    from bridge.pytorch.tied import warn_of_lost_ties
 
     opened, template, team = _open(source, like, mesh)
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
     planned = team.local(lambda: plan_for(opened, "torch", template, options))
-    return _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, team, callback), team, progress)
+    result = _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, team, callback), team, progress)
+    if template and not template.checkpoint:
+        warn_of_lost_ties(like, result, team)
+    return result
 
 
 def convert(

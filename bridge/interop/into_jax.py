@@ -1,16 +1,18 @@
 """Carries out a plan into JAX arrays."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bridge.core import dtypes
-from bridge.core.errors import BridgeError, InvalidType
+from bridge.core.errors import BridgeError, InvalidType, Problems
 from bridge.core.executor import Progress
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor, roots
-from bridge.core.tree import flatten, is_instance, walk
+from bridge.core.tree import Path, dotted, flatten, is_instance, walk
 from bridge.core.values import built
 from bridge.interop.residence import is_on_devices, tensors_of, unmoved
 from bridge.jobs.sources import Source
@@ -59,9 +61,31 @@ def into_jax(
     chosen = team.local(choose)
     building.warn_uneven(uneven)
     arrays = _arrays(wanted, devices, copy, team, progress)
+    if like and not like.checkpoint:
+        data = values | {path: arrays[name] for path, name in chosen.items()}
+        team.local(lambda: _check_ties(like.given, planned, data))
     values |= {path: building.in_role(arrays[name], tensors[path][1].role) for path, name in chosen.items()}
     tree = walk(lambda path, leaf: values[path] if path in values else built(leaf, LazyTensor.load), planned.tree)
     return structure.refill(like.given, flatten(tree)) if like and not like.checkpoint else tree
+
+
+def _check_ties(like: Any, planned: Planned, data: Mapping[Path, Any]) -> None:
+    """Refuse to give one NNX variable two values, of which it would keep only one."""
+    problems = Problems()
+    for alias, owner in structure.aliases(like).items():
+        if alias in planned.sources and alias in data and owner in data and not _equal(data[alias], data[owner]):
+            problems.add(
+                dotted(alias),
+                f"like ties it to {dotted(owner)}, and the two would get different values. Untie them in the model, "
+                "or give both the same tensor.",
+            )
+    problems.raise_any("Nothing was converted.")
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray):
+        return first.tobytes() == second.tobytes()
+    return first is second or bool(jnp.array_equal(first, second, equal_nan=True))
 
 
 def _default(name: str, tensor: LazyTensor, mesh: Any, devices: Any, has_like: bool, uneven: list[str]) -> Any:

@@ -7,10 +7,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from bridge.core.errors import Problems
+from bridge.core.errors import Problems, warn
 from bridge.core.team import Team
+from bridge.core.text import folded_lines, listed
+from bridge.core.tree import Path, dotted, flatten
 from bridge.pytorch import internals, names
-from bridge.pytorch.opening import ties
+from bridge.pytorch.opening import identity, ties
 from bridge.pytorch.placing import Place
 from bridge.pytorch.shards import SHARDED
 from bridge.pytorch.tensors import as_bytes, resolved, unwrapped
@@ -47,8 +49,37 @@ def check_ties(
                 )
 
 
+def warn_of_lost_ties(like: Any, result: Any, team: Team) -> None:
+    """Name the entries that `like` ties and `result` has different values for. Collective."""
+    found = team.each(lambda: _lost_ties(flatten(like), flatten(result)))
+    if pairs := sorted(set().union(*found)):
+        warn(
+            f"like ties tensors that get different values: {listed(folded_lines(pairs), 10)}. The result has both, "
+            "and load_state_dict would keep only the later. Untie them in the model, or give both the same tensor."
+        )
+
+
+def _lost_ties(like: Mapping[Path, Any], result: Mapping[Path, Any]) -> list[str]:
+    firsts: dict[object, Path] = {}
+    pairs = []
+    for path, template in like.items():
+        if not (torch.is_tensor(template) and torch.is_tensor(result.get(path))):
+            continue
+        first = firsts.setdefault(identity(template), path)
+        # `state_dict` detaches a tied tensor once for each name. One plain tensor that is used twice is a placeholder.
+        is_tie = like[first] is not template or isinstance(template, nn.Parameter)
+        if is_tie and result[first] is not result[path]:
+            shards = zip(_local(result[first]), _local(result[path]), strict=True)
+            if not all(_same_bits(one, other, template.dtype) for one, other in shards):
+                pairs.append(f"{dotted(first)} and {dotted(path)}")
+    return pairs
+
+
 def _shards(value: Any, place: Place) -> list[torch.Tensor]:
-    placed = value if isinstance(value, SHARDED) else place.cut(value)
+    return _local(value if isinstance(value, SHARDED) else place.cut(value))
+
+
+def _local(placed: Any) -> list[torch.Tensor]:
     if isinstance(placed, DTensor):
         return [internals.local_tensor(placed)]
     return [shard.tensor for shard in placed.local_shards()] if isinstance(placed, SHARDED) else [placed]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from bridge.core.tree import Index, Path, children, is_instance, walk
+from bridge.core.tree import Index, Path, children, flatten, is_instance, walk
 
 
 def _is_graph(node: Any) -> bool:
@@ -56,3 +56,30 @@ def refill(like: Any, values: Mapping[Path, Any], at: Path = ()) -> Any:
         return values.get(path, leaf)
 
     return jax.tree_util.tree_map_with_path(fill, like, is_leaf=_is_graph)
+
+
+def aliases(like: Any) -> dict[Path, Path]:
+    """The paths of `plain(like)` that `refill` passes over, each with the path that fills its variable instead.
+
+    An `nnx.Dict` is opened as any mapping is, so a variable that its items share has a path in each.
+    """
+    found: dict[Path, Path] = {}
+    for keys, node in jax.tree_util.tree_leaves_with_path(like, is_leaf=_is_graph):
+        if _is_graph(node) and isinstance(node, Mapping):
+            at = path_of(keys)
+            found |= {(*at, *alias): (*at, *owner) for alias, owner in _aliases_in(node).items()}
+    return found
+
+
+def _aliases_in(graph: Any) -> dict[Path, Path]:
+    nnx = sys.modules["flax.nnx"]
+    owners = {id(variable): path for path, variable in nnx.to_flat_state(nnx.state(graph))}
+    found: dict[Path, Path] = {}
+    for at, item in flatten(graph).items():
+        variables = nnx.to_flat_state(nnx.state(item)) if _is_graph(item) else [((), item)]
+        for below, variable in variables:
+            path = (*at, *below)
+            owner = owners.get(id(variable), path)
+            if owner != path and isinstance(variable, nnx.Variable):
+                found |= {(*path, *leaf): (*owner, *leaf) for leaf in flatten(plain(variable))}
+    return found
