@@ -223,8 +223,10 @@ class _Pairing:
             )
         (layer,) = layers
         shapes = {path: found[len(stacked) :] for path, found in self._below[layer].items()}
-        as_gradient = getattr(self._nodes.get(layer), "transpose_kernel", self._transpose_kernel)
-        path, layout, options = leaf_for(self._modules[owner], leaf, shape, Counterpart(shapes, as_gradient))
+        node: Any = self._nodes.get(layer)
+        as_gradient = getattr(node, "transpose_kernel", self._transpose_kernel)
+        einsum = node.einsum_str if is_instance(node, "flax.nnx", "Einsum") else None
+        path, layout, options = leaf_for(self._modules[owner], leaf, shape, Counterpart(shapes, as_gradient, einsum))
         if path.format(part="query") not in shapes:
             raise BridgeError(
                 f"the Flax layer {layer or '(the root)'} has no {path.format(part='query')}. Give a Rule or a Skip."

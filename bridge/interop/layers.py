@@ -1,6 +1,7 @@
 """What each kind of torch layer is called in Flax, and how its tensors are laid out there."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,10 +25,11 @@ class Leaf(NamedTuple):
 
 
 class Counterpart(NamedTuple):
-    """The Flax layer: the shapes below it, and where it is known, how a transposed convolution stores its kernel."""
+    """The Flax layer: the shapes below it, and where it is known, how it stores its kernel."""
 
     shapes: Mapping[str, Shape]
     transpose_kernel: bool | None = None
+    einsum: str | None = None  # the equation of an nnx.Einsum
 
 
 def leaf_for(module: nn.Module, name: str, shape: Shape, flax: Counterpart) -> Leaf:
@@ -39,9 +41,14 @@ def leaf_for(module: nn.Module, name: str, shape: Shape, flax: Counterpart) -> L
             "torch's recurrent layers have two biases where Flax's have one, and their sum cannot be undone or trained "
             "alike. Give rules for the weights, and Skip the biases and set them yourself."
         )
+    is_conv1d = type(module).__name__ == "Conv1D" and hasattr(module, "nf")  # Hugging Face's Linear, inputs first
+    if flax.einsum and name in ("weight", "bias") and (is_conv1d or isinstance(module, nn.Linear)):
+        if name == "bias":
+            return _einsum_bias(flax.shapes.get("bias", ()))
+        return _einsum_kernel(flax.einsum, flax.shapes.get("kernel", ()), inputs_first=is_conv1d)
     if isinstance(module, nn.Linear) and name in ("weight", "bias"):
         return _linear(module, name, flax.shapes.get("kernel", ()))
-    if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # Hugging Face's Linear, stored as Flax stores it
+    if is_conv1d:
         return Leaf({"weight": "kernel"}.get(name, name))
     if name == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return Leaf("embedding")
@@ -72,6 +79,32 @@ def _linear(module: nn.Linear, name: str, kernel: Shape) -> Leaf:
     if name == "bias":
         return Leaf("bias", f"({o}) -> {o}", {"sizes": {axis: sizes[axis] for axis in outputs}})
     return Leaf("kernel", f"({o}) ({i}) -> {i} {o}", {"sizes": sizes})
+
+
+def _einsum_kernel(equation: str, kernel: Shape, inputs_first: bool) -> Leaf:
+    """Torch's features are the kernel's axes, in the order that the equation's input and its result have them."""
+    given, axes, result = re.split(",|->", re.sub(r"[.\s]", "", equation))
+    inputs = [axis for axis in given if axis in axes]
+    outputs = [axis for axis in result if axis in axes and axis not in given]
+    if not inputs or not outputs or len(axes) != len(kernel) or sorted(inputs + outputs) != sorted(axes):
+        raise BridgeError(f'the Flax layer\'s equation "{equation}" is not that of a dense layer. Give a Rule for it.')
+    if len(kernel) == 2:
+        torch = "i o" if inputs_first else "o i"
+        flax = "i o" if axes[0] in inputs else "o i"
+        return Leaf("kernel", None if torch == flax else f"{torch} -> {flax}")
+    names = {axis: f"i{n}" for n, axis in enumerate(inputs)} | {axis: f"o{n}" for n, axis in enumerate(outputs)}
+    i, o, flax = (" ".join(names[axis] for axis in group) for group in (inputs, outputs, axes))
+    torch = f"({i}) ({o})" if inputs_first else f"({o}) ({i})"
+    return Leaf("kernel", f"{torch} -> {flax}", {"sizes": dict(zip(flax.split(), kernel, strict=True))})
+
+
+def _einsum_bias(bias: Shape) -> Leaf:
+    """Whatever its shape, the layer reshapes it to the result's axes."""
+    if len(bias) < 2:
+        return Leaf("bias")
+    sizes = {f"o{n}": size for n, size in enumerate(bias)}
+    o = " ".join(sizes)
+    return Leaf("bias", f"({o}) -> {o}", {"sizes": sizes})
 
 
 def _transposed(module: Any, window: str, flax: Counterpart) -> Leaf:
