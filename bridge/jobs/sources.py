@@ -20,6 +20,7 @@ from bridge.core.tree import children, flatten, is_instance, labels, walk
 from bridge.core.values import Refused, raise_faults
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.detect import open_checkpoint
+from bridge.jobs.identity import check_same
 from bridge.mapping.rules import Rules, named_sizes
 from bridge.mapping.selection import Selection
 
@@ -105,6 +106,8 @@ def open_source(given: Any, team: Team, what: str = "source") -> Source:
         checkpoint = team.local(lambda: open_checkpoint(given))
         if what == "like":
             raise_faults(checkpoint.tree)
+        else:
+            check_same(checkpoint, team)
         return Source(checkpoint.tree, "jax" if checkpoint.format == "orbax" else "torch", checkpoint, given)
     tree = team.local(lambda: _checked(given, what))
     entries = flatten(tree)
