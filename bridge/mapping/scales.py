@@ -8,7 +8,9 @@ from bridge.core.tensor import LazyTensor
 
 _PACKED = ("qweight", "weight_packed")  # several values in each int32
 _INTEGER_WEIGHTS = ("weight", "kernel", "embedding", "blocks", "qvalue", "qdata", "_data")
-_LAYER_SCALES = ("scale", "scales", "scale_inv", "scale_weight", "scale_input", "input_scale", "weight_scale", "SCB")
+# The words that a layer's own scales are named with. Any other, as in `logit_scale`, shows a parameter of the model.
+_SCALE_WORDS = {"scale", "scales", "SCB", "inv", "inverse", "w", "weight", "kernel", "input", "act", "activation"}
+_SCALE_WORDS |= {"fp8", "quant", "dequant"}
 
 
 def scales_among(entries: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -45,4 +47,4 @@ def _is_quantised(name: str, tensor: LazyTensor) -> bool:
 
 def _belongs(scale: str, weight: str) -> bool:
     stem = _last(weight).removesuffix("_blocks").removesuffix("_packed")
-    return _last(scale).startswith(f"{stem}_") or _last(scale).lstrip("_") in _LAYER_SCALES
+    return _last(scale).startswith(f"{stem}_") or _SCALE_WORDS.issuperset(_last(scale).lstrip("_").split("_"))

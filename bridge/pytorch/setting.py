@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 from bridge.core.box import Box
 from bridge.core.errors import InvalidType, InvalidValue, warn
 from bridge.core.team import Team
-from bridge.core.text import counted
+from bridge.core.tensor import Abstract
+from bridge.core.text import counted, folded_lines, listed
 from bridge.core.tree import Path, dotted, flatten, labels, walk
+from bridge.mapping.scales import scales_among
 from bridge.pytorch import flat, internals
 from bridge.pytorch.fitting import Fitting
 from bridge.pytorch.hooks import LoadHooks
@@ -19,7 +21,7 @@ from bridge.pytorch.job import Job, members
 from bridge.pytorch.placing import Place
 from bridge.pytorch.shards import SHARDED, Shards, examine
 from bridge.pytorch.stepping import Stepping, load_slots
-from bridge.pytorch.tensors import resolved
+from bridge.pytorch.tensors import numpy_dtype, resolved
 from bridge.pytorch.tied import check_ties, tied_names
 
 
@@ -74,6 +76,7 @@ def set_state(
             stepper.fit(found.slots, found.groups)
         fitting.problems.raise_any("Nothing was changed.")
         _warn_of_rounding(landed, live)
+        _warn_of_lost_scales(_model_of(given, strict), landed, live)
         for stepper in steppers:
             stepper.warn()
         return landed
@@ -124,6 +127,29 @@ def _warn_of_rounding(landed: Mapping[str, Any], live: Mapping[str, Any]) -> Non
     if rounded:
         verb = "is" if len(rounded) == 1 else "are"
         warn(f"{counted(len(rounded), 'tensor')}, such as {rounded[0]}, {verb} cast to the model's narrower dtype.")
+
+
+def _warn_of_lost_scales(given: Mapping[str, Any], landed: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    """Name the scales that are ignored while their quantised weights, which no hook has scaled, are widened."""
+    outline = {
+        name: Abstract(tuple(value.shape), dtype)
+        for name, value in given.items()
+        if isinstance(name, str) and isinstance(value, torch.Tensor | Shards)
+        if (dtype := numpy_dtype(value.dtype)) is not None
+    }
+    lost = []
+    for weight, scales in scales_among(outline).items():
+        if weight not in landed or not torch.is_tensor(live.get(weight)):
+            continue
+        is_as_given = landed[weight].dtype == given[weight].dtype
+        if is_as_given and live[weight].dtype != given[weight].dtype:
+            lost += [scale for scale in scales if scale not in landed]
+    if lost:
+        warn(
+            "Quantised weights are cast to the model's dtype without their scales being applied: "
+            f"{listed(folded_lines(lost), 10)}. The model has no such entries, and does not get its true weights. "
+            "Multiply the weights by those scales first."
+        )
 
 
 def _checked(state: Any) -> Mapping[str, Any]:

@@ -114,6 +114,8 @@ def quantised(weight="weight", scale="weight_scale_inv", dtype=torch.float8_e4m3
     [
         ("weight", "weight_scale_inv", torch.float8_e4m3fn),
         ("weight", "weight_scale", torch.float8_e5m2),
+        ("weight", "w_scale", torch.float8_e4m3fn),
+        ("weight", "inv_scale", torch.float8_e4m3fn),
         ("weight", "weight_scale", torch.int8),
         ("up_blocks", "up_scales", torch.uint8),
         ("qweight", "scales", torch.int32),
@@ -139,3 +141,18 @@ def test_scales_that_are_left_behind_are_named_only_if_their_weights_are_cast(le
         bridge.to_torch(state, **leaving)
         bridge.to_torch(state, like=state)
         bridge.to_torch(quantised(dtype=torch.float32), dtype="bfloat16")
+
+
+def test_set_state_names_the_scales_that_it_ignores():
+    model = torch.nn.Linear(2, 2, bias=False)
+    state = {"weight": torch.ones(2, 2).to(torch.float8_e4m3fn), "weight_scale": torch.tensor(0.3)}
+    with pytest.warns(UserWarning, match="without their scales.*weight_scale"):
+        bridge.set_state(model, state={"model": state}, strict=False)
+    model.register_buffer("weight_scale", torch.tensor(1.0))
+    with quiet():
+        bridge.set_state(model, state={"model": state})
+
+
+def test_a_models_own_scale_beside_a_quantised_weight_is_cast():
+    state = quantised(scale="logit_scale")
+    assert bridge.to_torch(state, dtype="bfloat16")["l.0.logit_scale"].dtype == torch.bfloat16
