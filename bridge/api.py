@@ -15,6 +15,7 @@ from bridge.jobs.inspecting import summarise
 from bridge.jobs.planning import Options, plan_for, summarised
 from bridge.jobs.sources import Source, is_path, open_source, team_for
 from bridge.mapping.planner import Planned
+from bridge.mapping.selection import Selection
 from bridge.reports.progress import shown
 from bridge.reports.results import Plan, Report, Summary
 
@@ -22,9 +23,12 @@ Globs = str | Iterable[str]
 ShowProgress = bool | Callable[[int, int], None] | None
 
 
-def _open(source: Any, like: Any, mesh: Any = None) -> tuple[Source, Source | None, Team]:
+def _open(
+    source: Any, like: Any, mesh: Any = None, selection: Selection | None = None
+) -> tuple[Source, Source | None, Team]:
     team = team_for([source, like, mesh])
-    return open_source(source, team), None if like is None else open_source(like, team, "like"), team
+    opened = open_source(source, team, selection=selection)
+    return opened, None if like is None else open_source(like, team, "like"), team
 
 
 def _in_memory(planned: Planned, build: Callable[[Any], Any], team: Team, progress: ShowProgress) -> Any:
@@ -65,8 +69,8 @@ def to_jax(
     """
     from bridge.interop.into_jax import into_jax
 
-    opened, template, team = _open(source, like)
     options = Options(rules, direction, None, subtree, include, exclude, dtype)
+    opened, template, team = _open(source, like, selection=options.selection)
     planned = team.local(lambda: plan_for(opened, "jax", template, options))
     return _in_memory(planned, lambda callback: into_jax(planned, template, mesh, copy, team, callback), team, progress)
 
@@ -98,8 +102,8 @@ def to_torch(
     from bridge.interop.into_torch import into_torch
     from bridge.pytorch.tied import warn_of_lost_ties
 
-    opened, template, team = _open(source, like, mesh)
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    opened, template, team = _open(source, like, mesh, options.selection)
     planned = team.local(lambda: plan_for(opened, "torch", template, options))
     result = _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, team, callback), team, progress)
     if template and not template.checkpoint:

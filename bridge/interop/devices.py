@@ -46,13 +46,13 @@ class Devices:
         widest = max(grids, key=lambda grid: len(grid.ranks), default=None)
         self.mesh = meshes.jax_mesh(widest, self._devices) if widest and self._devices else None
         self.is_split = bool(spread) and self._devices is None  # torch spans several processes, and JAX does not
-        self._ranks: dict[int, int] = {}
+        self._process_ranks: dict[int, int] = {}
 
-    def ranks(self) -> dict[int, int]:
+    def process_ranks(self) -> dict[int, int]:
         """The rank of each JAX process."""
-        if not self._ranks:
-            self._ranks = dict(zip(self.team.exchange(jax.process_index()), self.team.members, strict=True))
-        return self._ranks
+        if not self._process_ranks:
+            self._process_ranks = dict(zip(self.team.exchange(jax.process_index()), self.team.members, strict=True))
+        return self._process_ranks
 
     def equivalent(self, tensor: LazyTensor, mesh: Any = None) -> tuple[Any, bool] | None:
         """The sharding that a live torch tensor has already, and whether an uneven axis had to be replicated."""
@@ -69,11 +69,11 @@ class Devices:
         if array.is_fully_addressable:
             holders: Holders = tuple((box, (own_rank(),)) for box in local)
             return Shards(lazy.shape, torch_dtype(lazy.dtype), device, holders, local, copy=own_rank())
-        if missing := {process for _, found in lazy.holders for process in found} - self.ranks().keys():
+        if missing := {process for _, found in lazy.holders for process in found} - self.process_ranks().keys():
             raise BridgeError(
                 f"A JAX array has shards in the processes {sorted(missing)}. Initialise torch.distributed in them all."
             )
-        holders = tuple((box, tuple(self.ranks()[process] for process in found)) for box, found in lazy.holders)
+        holders = tuple((box, tuple(self.process_ranks()[process] for process in found)) for box, found in lazy.holders)
         return Shards(lazy.shape, torch_dtype(lazy.dtype), device, holders, local)
 
     def arrays(self, wanted: Mapping[str, tuple[LazyTensor, Any, Any]], share: bool) -> dict[str, jax.Array]:

@@ -143,7 +143,7 @@ def _place(name: str, tensor: LazyTensor, template: Any, mesh: Any, devices: Any
     if mesh is None and tensor.shape and not getattr(first, "is_fully_addressable", True) and dist.is_initialized():
         from bridge.interop.meshes import device_mesh
 
-        mesh = device_mesh(first.sharding, devices.ranks()) if devices else None
+        mesh = device_mesh(first.sharding, devices.process_ranks()) if devices else None
     if mesh is None or not tensor.shape:
         if is_instance(first, "jax", "Array") and first.addressable_shards[0].device.platform == "gpu":
             return Place(torch.device("cuda", first.addressable_shards[0].device.local_hardware_id))

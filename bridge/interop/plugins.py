@@ -276,7 +276,7 @@ class OrbaxReader(dcp.StorageReader):
         like = open_source(walk(lambda path, leaf: DROP if is_left(path) else leaf, state), team, "state")
         like.side = "torch"
         try:
-            source = open_source(self._path, team)
+            source = open_source(self._path, team, selection=options.selection)
             planned = team.local(lambda: self._plan(source, like, options))
             _warn_on_first_rank(planned.notes, team)
             _assign(state, into_torch(planned, None, True, team, None, in_place=True), is_left)

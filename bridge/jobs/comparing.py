@@ -113,8 +113,8 @@ def _by_holders(pair: tuple[LazyTensor, LazyTensor], box: Box, team: Team) -> It
         needed = [frozenset(shard.ranks) for tensor in pair for shard, _ in shards_needed(tensor, part)]
         return frozenset.intersection(*needed) if needed else frozenset(team.members[:1])
 
-    if (ranks := holders(box)) or box.size == 1:
-        yield box, ranks
+    if (common := holders(box)) or box.size == 1:
+        yield box, common
         return
     cuts = [_halves(box, axis) for axis, size in enumerate(box.shape) if size > 1]
     for half in min(cuts, key=lambda halves: (sum(not holders(half) for half in halves), -halves[0].size)):

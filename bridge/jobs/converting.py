@@ -40,7 +40,7 @@ class Conversion:
     def prepare(self, team: Team) -> "Prepared":
         """Everything short of writing. Collective."""
         started = time.perf_counter()
-        source = open_source(self.source, team)
+        source = open_source(self.source, team, selection=self.options.selection)
         like = None if self.like is None else open_source(self.like, team, "like")
         lopsided = _align_replicas(source, team)
 

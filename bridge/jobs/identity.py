@@ -7,9 +7,10 @@ from bridge.core.errors import InvalidValue
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines
-from bridge.core.tree import flatten, labels
+from bridge.core.tree import dotted, flatten, labels
 from bridge.core.values import Faulty
 from bridge.formats.checkpoint import Checkpoint
+from bridge.mapping.selection import Selection
 
 _LONGEST_VALUE = 40
 _MOST_LINES = 10
@@ -20,14 +21,14 @@ class _Identity(NamedTuple):
     is_complete: bool  # a copy that has lost a file is still the same checkpoint
 
 
-def check_same(checkpoint: Checkpoint, team: Team) -> None:
-    """Raise on every rank, unless all have the same checkpoint as far as its metadata shows. Collective."""
+def check_same(checkpoint: Checkpoint, selection: Selection, team: Team) -> None:
+    """Raise on every rank, unless all have the same selected entries, as far as the metadata shows. Collective."""
     if team.size == 1:
         return
     own: list[_Identity] = []
 
     def digest() -> str:
-        own.append(_identity(checkpoint))
+        own.append(_identity(checkpoint, selection))
         return _digest(sorted(own[0].facts.items()))
 
     if len(set(team.each(digest))) == 1:
@@ -53,13 +54,13 @@ def _differences(first: _Identity, other: _Identity) -> list[str]:
     ]
 
 
-def _identity(checkpoint: Checkpoint) -> _Identity:
-    entries = flatten(checkpoint.tree)
+def _identity(checkpoint: Checkpoint, selection: Selection) -> _Identity:
+    entries = {path: leaf for path, leaf in flatten(checkpoint.tree).items() if selection.takes(dotted(path))}
     sound = {name: entries[path] for path, name in labels(entries).items() if not isinstance(entries[path], Faulty)}
     facts = {name: _described(leaf) for name, leaf in sound.items()}
-    checksums = checkpoint.manifest.checksums
+    checksums = {name: crcs for name, crcs in checkpoint.manifest.checksums.items() if selection.takes(name)}
     facts |= {f"the checksum of {name}": _digest(crcs) for name, crcs in checksums.items()}
-    if not checksums:  # they say more than sizes do, and cost no call for each file
+    if selection.takes_all and not checksums:  # they say more than sizes do, and cost no call for each file
         files = checkpoint.files - {checkpoint.path.name}  # a copy of a single file may have any name
         facts |= {f"the file {name}": f"{(checkpoint.folder / name).stat().st_size:,} bytes" for name in files}
     return _Identity(facts, len(sound) == len(entries))

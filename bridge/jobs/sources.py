@@ -100,14 +100,14 @@ def team_for(trees: Iterable[Any], group: Any = None, reach: str = "mesh") -> Te
     )
 
 
-def open_source(given: Any, team: Team, what: str = "source") -> Source:
-    """Collective over `team`."""
+def open_source(given: Any, team: Team, what: str = "source", selection: Selection | None = None) -> Source:
+    """Collective over `team`, whose ranks must all have the entries in `selection` alike."""
     if is_path(given):
         checkpoint = team.local(lambda: open_checkpoint(given))
         if what == "like":
             raise_faults(checkpoint.tree)
         else:
-            check_same(checkpoint, team)
+            check_same(checkpoint, selection or Selection(), team)
         return Source(checkpoint.tree, "jax" if checkpoint.format == "orbax" else "torch", checkpoint, given)
     tree = team.local(lambda: _checked(given, what))
     entries = flatten(tree)

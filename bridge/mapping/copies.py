@@ -79,9 +79,8 @@ def _name_by_names(crossing: Crossing, arrivals: Mapping[str, set[Path]]) -> Non
     spare = [place for place in unfilled if place not in partners.values()]
     unpaired = [place for place in arrivals if place not in partners]
     partners.update(zip(unpaired, spare, strict=False))
-    remedy = (
-        f"To convert it too, add {_listing(crossing, {place: other or place for place, other in partners.items()})}"
-    )
+    pairs = {place: other or place for place, other in partners.items()}
+    remedy = f"To convert it too, add {_listing(crossing, pairs)}"
     if unpaired and spare and len(unpaired) + len(spare) > 2:
         remedy += ", after checking which copy goes with which"
     fault = "has the model's names, but the rules apply only to the model, so it keeps its old names and layouts."

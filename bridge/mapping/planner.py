@@ -1,6 +1,7 @@
 """The one planner: from a tree of lazy tensors to another, complete before any data moves."""
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from bridge.mapping.attempts import attempts
 from bridge.mapping.casts import Roles
 from bridge.mapping.crossing import Crossing
 from bridge.mapping.draft import entry
+from bridge.mapping.optimizers.algorithms import BOOKKEEPING
 from bridge.mapping.origin import Origin
 from bridge.mapping.request import NO_LIKE, Request
 from bridge.mapping.rules import as_data
@@ -102,7 +104,7 @@ def make_plan(tree: Any, request: Request) -> Planned:
     unselected = [
         entry(name, None, "skipped", leaf, note="not selected") for name, leaf in left_out.items() if not is_empty(leaf)
     ]
-    if homeless := [name for name in draft.homeless if "param_groups" not in name]:
+    if homeless := [name for name in draft.homeless if not _is_bookkeeping(name)]:
         notes.append(f"The destination has no place for {listed(folded_lines(homeless), 4)}.")
     if not request.undoing:
         notes += exclusions.notes(draft)
@@ -125,6 +127,12 @@ def make_plan(tree: Any, request: Request) -> Planned:
         draft.count,
         draft.sources,
     )
+
+
+def _is_bookkeeping(name: str) -> bool:
+    """Whether an entry is one of those in torch's groups that have no bearing on a step."""
+    steps = re.split(r"[./]", name)
+    return "param_groups" in steps and any(step in BOOKKEEPING for step in steps[-2:])
 
 
 def _check_dtype(crossing: Crossing) -> None:

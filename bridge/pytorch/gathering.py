@@ -54,9 +54,9 @@ def gather(state: Any, *, cpu_offload: bool = False, ranks_only: Iterable[int] =
     cpu = torch.device("cpu")
 
     def order(name: str, found: Shards) -> Order:
-        box, ranks = Box.whole(found.shape), found.layout.grid.coordinates() if found.layout else answers
+        box, holders = Box.whole(found.shape), found.layout.grid.coordinates() if found.layout else answers
         wanted = tuple(
-            (peer, box) for peer, (eager, out) in answers.items() if eager and (peer in ranks or name in out)
+            (peer, box) for peer, (eager, out) in answers.items() if eager and (peer in holders or name in out)
         )
         return Order(found, wanted, cpu if cpu_offload else found.device)
 

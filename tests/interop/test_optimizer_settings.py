@@ -330,3 +330,12 @@ def test_sgd_without_its_scheduler_is_told_where_the_count_is(momentum):
         bridge.to_jax(source, like=like, rules=RULES, exclude="scheduler")
     with pytest.warns(UserWarning, match="no place for scheduler"):
         assert bridge.to_jax(source, like=like, rules=RULES)["opt_state"][-1].count == 3
+
+
+def test_a_setting_that_a_torch_like_lacks_is_named():
+    model = torch.nn.Linear(2, 2)
+    like = bridge.get_state(model, torch.optim.SGD(model.parameters()))
+    source = bridge.get_state(model, torch.optim.SGD([{"params": model.parameters(), "lr_scale": 0.1, "name": "all"}]))
+    assert bridge.plan(source, like=like, to="torch").notes == (
+        "The destination has no place for optim.param_groups.0.lr_scale.",
+    )
