@@ -7,15 +7,15 @@ if _typing.TYPE_CHECKING:
     from bridge.api import convert, inspect, plan, to_jax, to_torch, verify
     from bridge.core.errors import BridgeError
     from bridge.core.tree import map_state
-    from bridge.interop.inference import infer_rules
-    from bridge.interop.optimizers import to_optax
+    from bridge.interop.infer_rules import infer_rules
     from bridge.interop.plugins import OrbaxReader, OrbaxWriter
-    from bridge.mapping.presets import preset
-    from bridge.mapping.rules import Fuse, Keep, Rule, Rules, Sections, Skip, Tie
-    from bridge.pytorch.gathering import gather
-    from bridge.pytorch.getting import get_state
-    from bridge.pytorch.setting import set_state
+    from bridge.interop.to_optax import to_optax
+    from bridge.pytorch.gather import gather
+    from bridge.pytorch.get_state import get_state
+    from bridge.pytorch.set_state import set_state
     from bridge.reports.results import Plan, Report, Summary
+    from bridge.rules.presets import preset
+    from bridge.rules.statements import Fuse, Keep, Rule, Rules, Sections, Skip, Tie
 
 __all__ = [
     "BridgeError",
@@ -51,14 +51,14 @@ _MODULES = {
     "api": "convert inspect plan to_jax to_torch verify",
     "core.errors": "BridgeError",
     "core.tree": "map_state",
-    "interop.inference": "infer_rules",
-    "interop.optimizers": "to_optax",
+    "interop.infer_rules": "infer_rules",
+    "interop.to_optax": "to_optax",
     "interop.plugins": "OrbaxReader OrbaxWriter",
-    "mapping.presets": "preset",
-    "mapping.rules": "Fuse Keep Rule Rules Sections Skip Tie",
-    "pytorch.gathering": "gather",
-    "pytorch.getting": "get_state",
-    "pytorch.setting": "set_state",
+    "rules.presets": "preset",
+    "rules.statements": "Fuse Keep Rule Rules Sections Skip Tie",
+    "pytorch.gather": "gather",
+    "pytorch.get_state": "get_state",
+    "pytorch.set_state": "set_state",
     "reports.results": "Plan Report Summary",
 }
 

@@ -6,18 +6,18 @@ from typing import Any
 
 from bridge.core.errors import warn
 from bridge.core.overflow import overflow_notes
-from bridge.core.team import Team
-from bridge.core.unpacking import release_workspaces
-from bridge.jobs import verifying
-from bridge.jobs.converting import Conversion
-from bridge.jobs.destinations import format_for, side_of, storable_plan
-from bridge.jobs.inspecting import summarise
-from bridge.jobs.planning import Options, plan_for, summarised
-from bridge.jobs.sources import Source, is_path, open_source, team_for
-from bridge.mapping.planner import Planned
-from bridge.mapping.selection import Selection
+from bridge.core.ranks import Ranks
+from bridge.pipeline.convert import Conversion
+from bridge.pipeline.destination import format_for, side_of, storable_plan
+from bridge.pipeline.inspect import summarise
+from bridge.pipeline.plan import Options, plan_for, summarised
+from bridge.pipeline.source import Source, is_path, open_source, ranks_for
+from bridge.pipeline.verify import run_verification
+from bridge.planning.planner import Planned
+from bridge.planning.selection import Selection
 from bridge.reports.progress import shown
 from bridge.reports.results import Plan, Report, Summary
+from bridge.storage.decompress import release_workspaces
 
 Globs = str | Iterable[str]
 ShowProgress = bool | Callable[[int, int], None] | None
@@ -25,13 +25,13 @@ ShowProgress = bool | Callable[[int, int], None] | None
 
 def _open(
     source: Any, like: Any, mesh: Any = None, selection: Selection | None = None
-) -> tuple[Source, Source | None, Team]:
-    team = team_for([source, like, mesh])
-    opened = open_source(source, team, selection=selection)
-    return opened, None if like is None else open_source(like, team, "like"), team
+) -> tuple[Source, Source | None, Ranks]:
+    ranks = ranks_for([source, like, mesh])
+    opened = open_source(source, ranks, selection=selection)
+    return opened, None if like is None else open_source(like, ranks, "like"), ranks
 
 
-def _in_memory(planned: Planned, build: Callable[[Any], Any], team: Team, progress: ShowProgress) -> Any:
+def _in_memory(planned: Planned, build: Callable[[Any], Any], ranks: Ranks, progress: ShowProgress) -> Any:
     for note in planned.notes:
         warn(note)
     try:
@@ -39,7 +39,7 @@ def _in_memory(planned: Planned, build: Callable[[Any], Any], team: Team, progre
             result = build(callback)
     finally:
         release_workspaces()
-    for note in overflow_notes(planned.tensors, team):
+    for note in overflow_notes(planned.tensors, ranks):
         warn(note)
     return result
 
@@ -70,9 +70,11 @@ def to_jax(
     from bridge.interop.into_jax import into_jax
 
     options = Options(rules, direction, None, subtree, include, exclude, dtype)
-    opened, template, team = _open(source, like, selection=options.selection)
-    planned = team.local(lambda: plan_for(opened, "jax", template, options))
-    return _in_memory(planned, lambda callback: into_jax(planned, template, mesh, copy, team, callback), team, progress)
+    opened, template, ranks = _open(source, like, selection=options.selection)
+    planned = ranks.run_checked(lambda: plan_for(opened, "jax", template, options))
+    return _in_memory(
+        planned, lambda callback: into_jax(planned, template, mesh, copy, ranks, callback), ranks, progress
+    )
 
 
 def to_torch(
@@ -103,11 +105,11 @@ def to_torch(
     from bridge.pytorch.tied import warn_of_lost_ties
 
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
-    opened, template, team = _open(source, like, mesh, options.selection)
-    planned = team.local(lambda: plan_for(opened, "torch", template, options))
-    result = _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, team, callback), team, progress)
+    opened, template, ranks = _open(source, like, mesh, options.selection)
+    planned = ranks.run_checked(lambda: plan_for(opened, "torch", template, options))
+    result = _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, ranks, callback), ranks, progress)
     if template and not template.checkpoint:
-        warn_of_lost_ties(like, result, team)
+        warn_of_lost_ties(like, result, ranks)
     return result
 
 
@@ -137,10 +139,10 @@ def convert(
     by this process alone, unless the ranks of a process `group` are to share the work.
     """
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
-    team = team_for([] if is_path(source) else [source], group, reach="root")
-    prepared = Conversion(source, destination, to, like, options, step, item, max_memory, overwrite).prepare(team)
+    ranks = ranks_for([] if is_path(source) else [source], group, reach="root")
+    prepared = Conversion(source, destination, to, like, options, step, item, max_memory, overwrite).prepare(ranks)
     with shown(progress) as callback:
-        report = prepared.run(team, callback)
+        report = prepared.run(ranks, callback)
     for note in prepared.warnings:
         warn(note)
     return report
@@ -193,6 +195,6 @@ def verify(
     A mismatch makes `.ok` false. A checkpoint that cannot be opened raises.
     """
     with shown(progress) as callback:
-        return verifying.verify(
+        return run_verification(
             source, converted, like, Options(rules, direction, lr, subtree, include, exclude, dtype), callback
         )

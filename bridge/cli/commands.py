@@ -36,8 +36,8 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def _rules(files: list[str] | None, name: str | None, settings: list[str] | None) -> Any:
-    from bridge.mapping.presets import preset
-    from bridge.mapping.rules import collect
+    from bridge.rules.presets import preset
+    from bridge.rules.statements import collect
 
     pairs = [setting.partition("=") for setting in settings or ()]
     if pairs and (name is None or not all(equals for _, equals, _ in pairs)):
@@ -50,7 +50,7 @@ def _rules(files: list[str] | None, name: str | None, settings: list[str] | None
 def _usage(options: Any, to: str | None = None, max_memory: str = "512MiB") -> Any:
     """A value that no source could make right is wrong usage."""
     from bridge.core.errors import BridgeError
-    from bridge.jobs.planning import checked_options
+    from bridge.pipeline.plan import checked_options
 
     try:
         return checked_options(options, to, max_memory)
@@ -90,22 +90,22 @@ def convert(
     json: Json = False,
 ) -> None:
     """Convert a checkpoint. Under torchrun, the ranks share the work."""
-    from bridge.jobs.converting import Conversion
-    from bridge.jobs.planning import Options
+    from bridge.pipeline.convert import Conversion
+    from bridge.pipeline.plan import Options
     from bridge.reports.progress import shown
 
-    with session(shared=True) as team:
+    with session(shared=True) as ranks:
         options = Options(_rules(rules, preset, settings), direction, lr or None, subtree, include, exclude, dtype)
         items = item if item and len(item) > 1 else item[0] if item else "default"
         conversion = Conversion(
             source, destination, to, like, _usage(options, to, max_memory), step, items, max_memory, overwrite
         )
-        prepared = conversion.prepare(team)
+        prepared = conversion.prepare(ranks)
         if dry_run:
-            return show(prepared.checked_plan(team), json, team, prepared.warnings)
-        with shown(team.rank == 0) as progress:
-            report = prepared.run(team, progress)
-        return show(report, json, team, prepared.warnings)
+            return show(prepared.checked_plan(ranks), json, ranks, prepared.warnings)
+        with shown(ranks.rank == 0) as progress:
+            report = prepared.run(ranks, progress)
+        return show(report, json, ranks, prepared.warnings)
 
 
 @app.command()
@@ -113,8 +113,8 @@ def inspect(source: Source, json: Json = False) -> None:
     """Show what a checkpoint holds, without reading its tensors."""
     from bridge import api
 
-    with session() as team:
-        show(api.inspect(source), json, team)
+    with session() as ranks:
+        show(api.inspect(source), json, ranks)
 
 
 @app.command()
@@ -134,17 +134,17 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check a checkpoint's checksums, or compare two, bit for bit."""
-    from bridge.jobs import verifying
-    from bridge.jobs.planning import Options
+    from bridge.pipeline.plan import Options
+    from bridge.pipeline.verify import run_verification
     from bridge.reports.progress import shown
 
-    with session() as team:
+    with session() as ranks:
         options = _usage(
             Options(_rules(rules, preset, settings), direction, lr or None, subtree, include, exclude, dtype)
         )
         with shown(True) as progress:
-            report = verifying.verify(source, converted, like, options, progress)
-        show(report, json, team)
+            report = run_verification(source, converted, like, options, progress)
+        show(report, json, ranks)
 
 
 @app.command()
@@ -158,14 +158,14 @@ def batch(
     json: Json = False,
 ) -> None:
     """Run many conversions, and skip those that are up to date."""
-    from bridge.batch import running
+    from bridge.cli.batch import runner
     from bridge.formats.detect import local_path
     from bridge.reports.progress import shown
 
-    with session(shared=True, dialect=Dialect.JOB_FILE) as team:
-        with shown(team.rank == 0) as progress:
-            result = running.run(local_path(file), jobs, dry_run, max_memory, team, progress)
-        show(result, json, team)
+    with session(shared=True, dialect=Dialect.JOB_FILE) as ranks:
+        with shown(ranks.rank == 0) as progress:
+            result = runner.run(local_path(file), jobs, dry_run, max_memory, ranks, progress)
+        show(result, json, ranks)
 
 
 @app.command()
@@ -173,7 +173,7 @@ def presets(
     name: Annotated[str | None, Argument(help="A preset to print as TOML.")] = None, settings: Settings = None
 ) -> None:
     """List the presets, or print one as a rules file."""
-    from bridge.mapping.presets import PRESETS
+    from bridge.rules.presets import PRESETS
 
     with session():
         listing = "".join(f"{known:<26}{rules.__doc__}\n" for known, rules in PRESETS.items())

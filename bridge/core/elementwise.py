@@ -7,7 +7,7 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.box import Box, Shape
-from bridge.core.copying import copy_into
+from bridge.core.copy import copy_into
 from bridge.core.errors import BridgeError
 from bridge.core.overflow import OverflowWatch
 from bridge.core.tensor import LazyTensor
@@ -32,8 +32,8 @@ class Computed(LazyTensor):
         return self.sources[0].order
 
     @property
-    def grain(self) -> Shape:
-        return self.sources[0].grain
+    def aligned_tile(self) -> Shape:
+        return self.sources[0].aligned_tile
 
     def holds(self, result: Any, *arrays: Any) -> Any:
         return True

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from bridge.core.box import Box, Shape, tile_shape
-from bridge.core.copying import copy_into
+from bridge.core.copy import copy_into
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import LazyTensor, roots
 
@@ -86,11 +86,11 @@ def block_shape(tensor: LazyTensor, budget: Budget, order: Sequence[int] | None 
     """The cell of a regular grid of blocks that fit the budget and, where that is cheap, each lie on one rank."""
     order = tensor.order if order is None else order
     elements = budget.block_bytes // tensor.dtype.itemsize
-    grain = tensor.grain
-    spread = [axis for axis, size in enumerate(tensor.shape) if grain[axis] < size]
+    aligned_tile = tensor.aligned_tile
+    spread = [axis for axis, size in enumerate(tensor.shape) if aligned_tile[axis] < size]
     if spread:
-        tile = tile_shape(grain, order, elements, exact=spread)
-        if 64 * Box.whole(tile).size >= min(elements, Box.whole(grain).size):
+        tile = tile_shape(aligned_tile, order, elements, exact=spread)
+        if 64 * Box.whole(tile).size >= min(elements, Box.whole(aligned_tile).size):
             return tile
     return tile_shape(tensor.shape, order, elements)
 

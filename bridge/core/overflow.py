@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bridge.core import dtypes
-from bridge.core.team import Team
+from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines, listed
 
@@ -52,11 +52,11 @@ def _watches(tensor: LazyTensor) -> Iterator[OverflowWatch]:
         yield from _watches(source)
 
 
-def overflow_notes(tensors: Mapping[str, LazyTensor], team: Team) -> list[str]:
+def overflow_notes(tensors: Mapping[str, LazyTensor], ranks: Ranks) -> list[str]:
     """Warnings of the tensors whose casts overflowed on any rank, once they have been read. Collective."""
     mine = [(watch.target, name) for name, t in tensors.items() for watch in _watches(t) if watch.seen.is_set()]
     names: dict[np.dtype, list[str]] = {}
-    for found in team.exchange(mine):
+    for found in ranks.all_gather(mine):
         for dtype, name in found:
             names.setdefault(dtype, []).append(name)
     return [_note(dtype, folded_lines(some)) for dtype, some in names.items()]

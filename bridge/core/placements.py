@@ -11,14 +11,14 @@ from bridge.core.errors import InvalidValue
 Ranges = list[tuple[int, int]]
 
 
-class Cut(NamedTuple):
+class ShardDim(NamedTuple):
     """`Shard(axis)`, or `_StridedShard(axis, split_factor=stride)`."""
 
     axis: int
     stride: int = 1
 
 
-Cuts = tuple[Cut | None, ...]  # one for each mesh dimension; None where it replicates
+Cuts = tuple[ShardDim | None, ...]  # one for each mesh dimension; None where it replicates
 
 
 class Holding(NamedTuple):

@@ -9,7 +9,7 @@ from zlib_ng import zlib_ng
 from bridge.core.box import tile_shape
 from bridge.core.dtypes import raw
 from bridge.core.errors import warn
-from bridge.core.team import Team
+from bridge.core.ranks import Ranks
 from bridge.core.tensor import SCRATCH_BYTES, LazyTensor
 
 
@@ -24,12 +24,12 @@ def _fingerprint(value: Any) -> Any:
     return repr(value), crc
 
 
-def differing(entries: Mapping[str, Any], team: Team) -> list[str]:
+def differing(entries: Mapping[str, Any], ranks: Ranks) -> list[str]:
     """The names whose values are not the same on all the ranks that have them. Collective."""
-    if team.size == 1:
+    if ranks.size == 1:
         return []
     seen: dict[str, set] = {}
-    for found in team.each(lambda: {name: _fingerprint(value) for name, value in entries.items()}):
+    for found in ranks.run_and_gather(lambda: {name: _fingerprint(value) for name, value in entries.items()}):
         for name, fingerprint in found.items():
             seen.setdefault(name, set()).add(fingerprint)
     return [name for name, fingerprints in seen.items() if len(fingerprints) > 1]

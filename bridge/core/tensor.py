@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.core import dtypes, limits
 from bridge.core.box import Box, Shape, tile_shape, tiling_fault
-from bridge.core.copying import copy_into
+from bridge.core.copy import copy_into
 from bridge.core.errors import BridgeError
 
 # Work that needs a temporary array is done in pieces of this size, which stay in the cache.
@@ -51,7 +51,7 @@ class LazyTensor:
         return tuple(range(len(self.shape)))
 
     @property
-    def grain(self) -> Shape:
+    def aligned_tile(self) -> Shape:
         """The cell of a regular grid whose cells each lie on one rank, where the tensor is spread over ranks."""
         return self.shape
 
@@ -87,7 +87,7 @@ class LazyTensor:
         return other
 
 
-class Abstract(LazyTensor):
+class AbstractTensor(LazyTensor):
     """A tensor of a template, which has no values."""
 
     abstract = True
@@ -97,7 +97,7 @@ class Abstract(LazyTensor):
         raise BridgeError(f"This {self!r} tensor is abstract or on the meta device, so it has no values.")
 
 
-class Resident(LazyTensor):
+class NumpyTensor(LazyTensor):
     """A NumPy array."""
 
     def __init__(self, array: np.ndarray) -> None:
@@ -108,8 +108,8 @@ class Resident(LazyTensor):
         copy_into(out, self.array[box.slices])
 
 
-def filled(shape: Shape, dtype: np.dtype, value: Any = 0) -> Resident:
-    return Resident(np.broadcast_to(np.array(value).astype(dtype), shape))
+def filled(shape: Shape, dtype: np.dtype, value: Any = 0) -> NumpyTensor:
+    return NumpyTensor(np.broadcast_to(np.array(value).astype(dtype), shape))
 
 
 class Part(NamedTuple):
@@ -143,7 +143,7 @@ class Composite(LazyTensor):
             yield from part.source.needs(part.box)
 
 
-class Mosaic(Composite):
+class ChunkedTensor(Composite):
     """A tensor made of chunks or shards that each hold one box. `piece(i)` opens the one in row i, when needed."""
 
     def __init__(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bridge.core.box import Box, Shape, c_strides
-from bridge.core.tensor import SCRATCH_BYTES, Composite, LazyTensor, Mosaic, Part, region
+from bridge.core.tensor import SCRATCH_BYTES, ChunkedTensor, Composite, LazyTensor, Part, region
 
 Factors = Sequence[Shape]  # for each axis, the sizes that multiply to its length
 
@@ -31,8 +31,8 @@ class View(Composite):
         return self.source.order
 
     @property
-    def grain(self) -> Shape:
-        return tuple(map(min, self.source.grain, self.shape))
+    def aligned_tile(self) -> Shape:
+        return tuple(map(min, self.source.aligned_tile, self.shape))
 
     def whole(self, xp: Any, array: Any) -> Any:
         return array.reshape(self.shape)
@@ -49,9 +49,9 @@ class Transposed(View):
         return tuple(self._back[axis] for axis in self.source.order)
 
     @property
-    def grain(self) -> Shape:
-        grain = self.source.grain
-        return tuple(grain[axis] for axis in self.axes)
+    def aligned_tile(self) -> Shape:
+        aligned_tile = self.source.aligned_tile
+        return tuple(aligned_tile[axis] for axis in self.axes)
 
     def parts(self, box: Box) -> Iterator[Part]:
         yield Part(
@@ -90,7 +90,7 @@ class Sliced(View):
         return array[self.window.slices]
 
 
-class Joined(Mosaic):
+class Joined(ChunkedTensor):
     """Tensors side by side along an axis that they all have."""
 
     def __init__(self, sources: Sequence[LazyTensor], axis: int) -> None:
@@ -110,11 +110,11 @@ class Joined(Mosaic):
         return (self.axis, *(axis for axis in self.sources[0].order if axis != self.axis))
 
     @property
-    def grain(self) -> Shape:
-        grain = list(self.sources[0].grain)
-        if grain[self.axis] == self.sources[0].shape[self.axis]:
-            grain[self.axis] = self.shape[self.axis]
-        return tuple(grain)
+    def aligned_tile(self) -> Shape:
+        aligned_tile = list(self.sources[0].aligned_tile)
+        if aligned_tile[self.axis] == self.sources[0].shape[self.axis]:
+            aligned_tile[self.axis] = self.shape[self.axis]
+        return tuple(aligned_tile)
 
     def whole(self, xp: Any, *arrays: Any) -> Any:
         return xp.concatenate(arrays, self.axis)
@@ -155,11 +155,11 @@ class Merged(View):
         return tuple(dict.fromkeys([*long, *range(len(self.shape))]))
 
     @property
-    def grain(self) -> Shape:
+    def aligned_tile(self) -> Shape:
         cells = []
-        for grain, sizes in zip(_grouped(self.source.grain, self.factors), self.factors, strict=True):
-            cut = max((axis for axis in range(len(sizes)) if grain[axis] < sizes[axis]), default=0)
-            cells.append(math.prod(grain[cut:]))
+        for aligned_tile, sizes in zip(_grouped(self.source.aligned_tile, self.factors), self.factors, strict=True):
+            cut = max((axis for axis in range(len(sizes)) if aligned_tile[axis] < sizes[axis]), default=0)
+            cells.append(math.prod(aligned_tile[cut:]))
         return tuple(cells)
 
     def parts(self, box: Box) -> Iterator[Part]:
@@ -188,10 +188,10 @@ class Split(View):
         return tuple(axis for owner in self.source.order for axis in runs[owner])
 
     @property
-    def grain(self) -> Shape:
+    def aligned_tile(self) -> Shape:
         return tuple(
             min(max(cell // step, 1), size) if cell % step == 0 else size
-            for cell, sizes in zip(self.source.grain, self.factors, strict=True)
+            for cell, sizes in zip(self.source.aligned_tile, self.factors, strict=True)
             for size, step in zip(sizes, c_strides([max(size, 1) for size in sizes]), strict=True)
         )
 
@@ -230,7 +230,7 @@ class Split(View):
                 yield Part(self.source, self._hull(run), region(run.within(box)), partial(self._pick, shape=run.shape))
 
 
-class Padded(View):
+class UnitAxes(View):
     """The same elements, with axes of length 1 put in or taken out."""
 
     def __init__(self, source: LazyTensor, shape: Shape) -> None:
@@ -244,8 +244,8 @@ class Padded(View):
         return tuple(dict.fromkeys([*long, *range(len(self.shape))]))
 
     @property
-    def grain(self) -> Shape:
-        cells = {self._axes[axis]: cell for axis, cell in enumerate(self.source.grain) if axis in self._axes}
+    def aligned_tile(self) -> Shape:
+        cells = {self._axes[axis]: cell for axis, cell in enumerate(self.source.aligned_tile) if axis in self._axes}
         return tuple(cells.get(axis, 1) for axis in range(len(self.shape)))
 
     def parts(self, box: Box) -> Iterator[Part]:
@@ -259,7 +259,7 @@ def reshaped(source: LazyTensor, factors: Factors, kind: type[Split] | type[Merg
     view = kind(source, factors)
     if view.shape == source.shape:
         return source
-    return Padded(source, view.shape) if all(sum(size != 1 for size in sizes) < 2 for sizes in factors) else view
+    return UnitAxes(source, view.shape) if all(sum(size != 1 for size in sizes) < 2 for sizes in factors) else view
 
 
 def transposed(source: LazyTensor, axes: Sequence[int]) -> LazyTensor:

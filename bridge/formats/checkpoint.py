@@ -13,9 +13,9 @@ import numpy as np
 from bridge.core.box import Box, Shape
 from bridge.core.errors import Damaged, parsing
 from bridge.core.executor import Block, Budget
-from bridge.core.extents import Extent, File
 from bridge.core.tensor import LazyTensor
 from bridge.formats.manifest import Manifest
+from bridge.storage.byte_sources import ByteSource, File
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Folder:
         return manifest
 
 
-def read_json(extent: Extent) -> Any:
+def read_json(extent: ByteSource) -> Any:
     with parsing(extent.name):
         return json.loads(extent.take())
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bridge.core import dtypes
-from bridge.core.tensor import Abstract, LazyTensor, Resident
+from bridge.core.tensor import AbstractTensor, LazyTensor, NumpyTensor
 from bridge.core.tree import Path, children
 from bridge.core.values import HARMLESS, Pickled, Refused
 from bridge.formats.pickles.objects import FACTORIES
@@ -68,13 +68,13 @@ def decode(data: Any, fetch: Callable[[str, LazyTensor], Any]) -> Any:
             case {"tuple": items}:
                 return tuple(map(get, items))
             case {"tensor": number, "dtype": dtype, "shape": shape, "role": role}:
-                tensor: LazyTensor = Abstract(shape, dtypes.by_name(dtype))
+                tensor: LazyTensor = AbstractTensor(shape, dtypes.by_name(dtype))
                 if "name" in node:
                     if isinstance(found := fetch(node["name"], tensor), Refused):
                         return found
                     tensor = found
                 elif "data" in node:
-                    tensor = Resident(np.frombuffer(base64.b64decode(node["data"]), tensor.dtype).reshape(shape))
+                    tensor = NumpyTensor(np.frombuffer(base64.b64decode(node["data"]), tensor.dtype).reshape(shape))
                 return tensors.setdefault(number, tensor.in_role(role))
             case {"object": name, "recipe": recipe} if name in HARMLESS:
                 return Pickled(name, *get(recipe))

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from bridge.core.errors import BridgeError, Damaged, NotACheckpoint, Unfinished, nearest, parsing
-from bridge.core.extents import File
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
 from bridge.core.tree import flatten
@@ -21,6 +20,7 @@ from bridge.formats.orbax import aggregate, stores
 from bridge.formats.orbax import reader as orbax_reader
 from bridge.formats.torch_file import archive, deepspeed
 from bridge.formats.torch_file import reader as torch_reader
+from bridge.storage.byte_sources import File
 
 Reader = Callable[[], Checkpoint]
 _NUMBERED_SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")

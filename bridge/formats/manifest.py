@@ -11,7 +11,7 @@ from zlib_ng import zlib_ng
 from bridge.core.errors import BridgeError, Damaged, parsing
 from bridge.core.tree import Path
 from bridge.formats import codec
-from bridge.mapping.origin import Origin
+from bridge.planning.provenance import Provenance
 
 VERSION = 1
 
@@ -21,7 +21,7 @@ def _crc(body: Any) -> str:
     return f"{zlib_ng.crc32(json.dumps(body, sort_keys=True).encode()):08x}"
 
 
-def _origin_to_json(origin: Origin) -> dict[str, Any]:
+def _origin_to_json(origin: Provenance) -> dict[str, Any]:
     return {
         "direction": origin.direction,
         "rules": origin.rules,  # as a rules file spells them
@@ -31,8 +31,8 @@ def _origin_to_json(origin: Origin) -> dict[str, Any]:
     }
 
 
-def _origin_from_json(record: Mapping[str, Any]) -> Origin:
-    return Origin(
+def _origin_from_json(record: Mapping[str, Any]) -> Provenance:
+    return Provenance(
         direction=record["direction"],
         rules=record["rules"],
         sizes=record["sizes"],
@@ -51,7 +51,7 @@ class Manifest:
     tree: Any = None  # encoded
     checksums: Mapping[str, list[int]] = field(default_factory=dict)  # of each stored array's chunks
     files: Mapping[str, int] = field(default_factory=dict)  # checksums of the metadata files
-    origin: Origin | None = None
+    origin: Provenance | None = None
     notes: Mapping[str, Any] = field(default_factory=dict)
     where: str = ""
 

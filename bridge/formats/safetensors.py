@@ -12,16 +12,16 @@ import numpy as np
 from bridge.core import dtypes
 from bridge.core.errors import BridgeError, Damaged, parsing
 from bridge.core.executor import Block, Budget, fewest_runs
-from bridge.core.extents import Checked, Extent, File, Window
-from bridge.core.stored import Stored
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import flatten
 from bridge.core.values import Refused, entry_or_fault
 from bridge.formats.checkpoint import Checkpoint, Outline, Receipt, Writer, combined, read_json
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_names
-from bridge.formats.restoring import restore
-from bridge.formats.slabs import write_at, write_slab
+from bridge.formats.recorded_tree import restore
+from bridge.storage.byte_sources import ByteSource, Checked, File, Window
+from bridge.storage.regions import write_at, write_region
+from bridge.storage.strided import StridedTensor
 
 INDEX = "model.safetensors.index.json"
 COPIED = "copied"  # in bridge.json's notes: the checksum of each file that was copied from `like`
@@ -32,7 +32,7 @@ _WRITERS_OWN = ("format", "DCP_SHARDING_INFO", "DCP_VERSION")  # metadata that s
 _DTYPES = {code: name for name, code in dtypes.SAFETENSORS.items()}
 
 
-def _header(file: Extent) -> tuple[dict[str, Any], dict[str, str], Extent]:
+def _header(file: ByteSource) -> tuple[dict[str, Any], dict[str, str], ByteSource]:
     """The tensors' entries, the metadata, and the data."""
     with parsing(file.name):
         length = int.from_bytes(file.take(0, 8), "little")
@@ -50,16 +50,16 @@ class Contents(NamedTuple):
     metadata: dict[str, str]
 
 
-def is_safetensors(file: Extent) -> bool:
+def is_safetensors(file: ByteSource) -> bool:
     return file.take(0, min(file.size, 9))[4:] == b"\0\0\0\0{"
 
 
-def contents(file: Extent, manifest: Manifest) -> Contents:
+def contents(file: ByteSource, manifest: Manifest) -> Contents:
     """The tensors of a file, checked against the checksums in `manifest`."""
     return _contents(*_header(file), manifest)
 
 
-def _contents(header: dict[str, Any], metadata: dict[str, str], data: Extent, manifest: Manifest) -> Contents:
+def _contents(header: dict[str, Any], metadata: dict[str, str], data: ByteSource, manifest: Manifest) -> Contents:
     tensors: dict[str, Any] = {}
     with parsing(data.name):
         end = 0
@@ -73,16 +73,16 @@ def _contents(header: dict[str, Any], metadata: dict[str, str], data: Extent, ma
     return Contents(data.name, {name: tensors[name] for name in header}, metadata)
 
 
-def _tensor(data: Extent, name: str, entry: dict[str, Any], expected_start: int, manifest: Manifest) -> Any:
+def _tensor(data: ByteSource, name: str, entry: dict[str, Any], expected_start: int, manifest: Manifest) -> Any:
     start, stop = entry["data_offsets"]
     if stop > data.size:
         raise Damaged(data.name, "it is cut short, so that its last tensors are missing")
-    extent: Extent = Window(data, start, stop - start)
+    extent: ByteSource = Window(data, start, stop - start)
     if (crc := manifest.checksum(name, 0)) is not None:
         extent = Checked(extent, crc, mismatch=manifest.mismatch)
     if entry["dtype"] not in _DTYPES:
         return Refused(f"has the dtype {entry['dtype']}, which is not supported")
-    tensor = Stored(extent, entry["shape"], dtypes.by_name(_DTYPES[entry["dtype"]]))
+    tensor = StridedTensor(extent, entry["shape"], dtypes.by_name(_DTYPES[entry["dtype"]]))
     if start != expected_start or tensor.nbytes != extent.size:
         raise Damaged(data.name, f"{name} does not fill the space between its neighbours")
     return tensor
@@ -201,7 +201,8 @@ class SafetensorsWriter(Writer):
 
     def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
         file, start = self._places[block.name]
-        return write_slab(path / file, start, block, data, self.shared)
+        crc = write_region(path / file, start, block, data, self.shared)
+        return Receipt(block.name, block.box, crc)
 
     def finish(self, path: Path, receipts: Mapping[str, list[Receipt]]) -> None:
         manifest = replace(self.manifest, checksums={name: [combined(receipts[name])] for name in self.tensors})

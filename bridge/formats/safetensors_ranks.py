@@ -8,14 +8,14 @@ from typing import Any
 
 from bridge.core.box import Box
 from bridge.core.errors import BridgeError, Unfinished, parsing
-from bridge.core.tensor import LazyTensor, Mosaic
+from bridge.core.tensor import ChunkedTensor, LazyTensor
 from bridge.core.text import counted
 from bridge.core.values import Refused, refusal_in
 from bridge.formats import safetensors
 from bridge.formats.checkpoint import Checkpoint, Folder
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_tensors
-from bridge.formats.replicas import agreed
+from bridge.formats.rank_copies import agreed
 
 OFFSETS = "DCP_SHARDING_INFO"
 _NAME = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
@@ -82,8 +82,8 @@ def _assembled(key: str, parts: Sequence[tuple[tuple[int, ...], Any]]) -> LazyTe
     shape = tuple(map(max, zip(*(box.stop for box in copies), strict=True)))
     pieces = [agreed(key, tensors) for tensors in copies.values()]
     starts = [box.start for box in copies]
-    mosaic = Mosaic(shape, pieces[0].dtype, starts, [box.shape for box in copies], pieces.__getitem__)
-    if fault := mosaic.fault():
+    chunked = ChunkedTensor(shape, pieces[0].dtype, starts, [box.shape for box in copies], pieces.__getitem__)
+    if fault := chunked.fault():
         return Refused(f"lacks some rank's file: its shards {fault}")
-    mosaic.sharding = mosaic.describe("shard")
-    return mosaic
+    chunked.sharding = chunked.describe("shard")
+    return chunked

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from bridge.core.errors import BridgeError, Damaged, NotACheckpoint, parsing
-from bridge.core.extents import Extent, File
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines, listed
 from bridge.core.values import Faulty, entry_or_fault
@@ -15,8 +14,9 @@ from bridge.formats import safetensors, safetensors_ranks
 from bridge.formats.checkpoint import Checkpoint, Folder, read_json
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_tensors
-from bridge.formats.restoring import restore
+from bridge.formats.recorded_tree import restore
 from bridge.formats.torch_file import archive
+from bridge.storage.byte_sources import ByteSource, File
 
 _NAME = re.compile(r".*\.index(\.[\w-]+)?\.json")  # a variant, such as fp16, may follow "index"
 
@@ -66,7 +66,7 @@ def _weight_map(document: Any, index: Path) -> dict[str, str]:
 
 
 def _shard(folder: Folder, name: str, manifest: Manifest) -> safetensors.Contents | Mapping[str, Any]:
-    file: Extent = folder[name]
+    file: ByteSource = folder[name]
     if not archive.is_archive(file):
         return safetensors.contents(file, manifest)
     entries = archive.read(file)[0]

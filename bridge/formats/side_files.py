@@ -9,10 +9,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bridge.core.errors import BridgeError
-from bridge.core.extents import File
 from bridge.core.text import folded
 from bridge.formats import dcp, hub, orbax, safetensors
 from bridge.formats.torch_file import archive
+from bridge.storage.byte_sources import File
 
 _TOOL_FOLDERS = re.compile(r"\.git|\.cache|\.ipynb_checkpoints|__pycache__|\..*\.statebridge-\w{8}")
 _NO_STATE = (

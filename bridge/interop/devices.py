@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import torch
 from jax.sharding import NamedSharding, PartitionSpec
 
+from bridge.core.distributed import Holders
 from bridge.core.errors import BridgeError
-from bridge.core.spread import Holders
-from bridge.core.team import Team
+from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor, roots
 from bridge.interop import meshes
-from bridge.pytorch.opening import TorchSpread, data_of
-from bridge.pytorch.placing import Request, fetch
+from bridge.pytorch.process_groups import own_rank
+from bridge.pytorch.reshard import Request, fetch
 from bridge.pytorch.shards import Shards
-from bridge.pytorch.teams import own_rank
+from bridge.pytorch.source import TorchDistributed, data_of
 from bridge.pytorch.tensors import torch_dtype
-from bridge.pytrees import building
-from bridge.pytrees.arrays import JaxArray
+from bridge.pytrees import sink
 from bridge.pytrees.evaluation import evaluate
+from bridge.pytrees.source import JaxArray
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -36,12 +36,12 @@ def _adopt(tensor: torch.Tensor, device: Any) -> jax.Array:
 
 
 class Devices:
-    """Moves live tensors for one conversion. All its methods are collective over `team`."""
+    """Moves live tensors for one conversion. All its methods are collective over `ranks`."""
 
-    def __init__(self, team: Team, tensors: list[LazyTensor]) -> None:
-        self.team = team
-        spread = [root for tensor in tensors for root in roots(tensor) if isinstance(root, TorchSpread)]
-        self._devices = meshes.devices_of(team, spread[0].shards.device) if spread else None
+    def __init__(self, ranks: Ranks, tensors: list[LazyTensor]) -> None:
+        self.ranks = ranks
+        spread = [root for tensor in tensors for root in roots(tensor) if isinstance(root, TorchDistributed)]
+        self._devices = meshes.devices_of(ranks, spread[0].shards.device) if spread else None
         grids = [root.shards.layout.grid for root in spread if root.shards.layout]
         widest = max(grids, key=lambda grid: len(grid.ranks), default=None)
         self.mesh = meshes.jax_mesh(widest, self._devices) if widest and self._devices else None
@@ -51,14 +51,14 @@ class Devices:
     def process_ranks(self) -> dict[int, int]:
         """The rank of each JAX process."""
         if not self._process_ranks:
-            self._process_ranks = dict(zip(self.team.exchange(jax.process_index()), self.team.members, strict=True))
+            self._process_ranks = dict(zip(self.ranks.all_gather(jax.process_index()), self.ranks.members, strict=True))
         return self._process_ranks
 
     def equivalent(self, tensor: LazyTensor, mesh: Any = None) -> tuple[Any, bool] | None:
         """The sharding that a live torch tensor has already, and whether an uneven axis had to be replicated."""
-        if not isinstance(tensor, TorchSpread) or not (layout := tensor.shards.layout):
+        if not isinstance(tensor, TorchDistributed) or not (layout := tensor.shards.layout):
             mesh = mesh or self.mesh
-            return mesh and (NamedSharding(mesh, PartitionSpec()), isinstance(tensor, TorchSpread))
+            return mesh and (NamedSharding(mesh, PartitionSpec()), isinstance(tensor, TorchDistributed))
         mesh = mesh or (self._devices and meshes.jax_mesh(layout.grid, self._devices))
         return meshes.sharding_of(layout, mesh) if mesh else None
 
@@ -78,8 +78,8 @@ class Devices:
 
     def arrays(self, wanted: Mapping[str, tuple[LazyTensor, Any, Any]], share: bool) -> dict[str, jax.Array]:
         """For each lazy tensor, with its data as a torch tensor or Shards, an array with the given sharding."""
-        boxes = self.team.local(
-            lambda: {name: building.device_boxes(name, t.shape, s) for name, (t, _, s) in wanted.items()}
+        boxes = self.ranks.run_checked(
+            lambda: {name: sink.device_boxes(name, t.shape, s) for name, (t, _, s) in wanted.items()}
         )
         requests = [
             Request(name, data, list(dict.fromkeys(boxes[name].values())), data.device)
@@ -87,10 +87,10 @@ class Devices:
         ]
         arrays = {}
         for (name, (tensor, _, sharding)), pieces in zip(
-            wanted.items(), fetch(requests, self.team, share), strict=True
+            wanted.items(), fetch(requests, self.ranks, share), strict=True
         ):
             with jax.enable_x64(True):
-                arrays[name] = building.assemble(
+                arrays[name] = sink.assemble(
                     tensor, sharding, [_adopt(pieces[box], at) for at, box in boxes[name].items()]
                 )
         return arrays

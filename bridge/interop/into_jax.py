@@ -10,30 +10,30 @@ import numpy as np
 from bridge.core import dtypes
 from bridge.core.errors import BridgeError, InvalidType, Problems
 from bridge.core.executor import Progress
-from bridge.core.team import Team
+from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import Path, dotted, flatten, is_instance, walk
 from bridge.core.values import built
 from bridge.interop.residence import is_on_devices, tensors_of, unmoved
-from bridge.jobs.sources import Source
-from bridge.mapping.planner import Planned
-from bridge.pytrees import building, structure
-from bridge.pytrees.arrays import JaxArray
+from bridge.pipeline.source import Source
+from bridge.planning.planner import Planned
+from bridge.pytrees import sink, structure
+from bridge.pytrees.source import JaxArray
 
 
 def into_jax(
-    planned: Planned, like: Source | None, mesh: Any, copy: bool, team: Team, progress: Progress | None
+    planned: Planned, like: Source | None, mesh: Any, copy: bool, ranks: Ranks, progress: Progress | None
 ) -> Any:
     if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
         raise InvalidType(f"to_jax's mesh is the destination's, a jax.sharding.Mesh, and not a {type(mesh).__name__}.")
-    tensors = team.local(lambda: tensors_of(planned, dtypes.IN_JAX, "JAX"))
+    tensors = ranks.run_checked(lambda: tensors_of(planned, dtypes.IN_JAX, "JAX"))
     devices = None
-    if team.size > 1 or any(
+    if ranks.size > 1 or any(
         is_instance(root.live, "torch", "Tensor") for _, t in tensors.values() for root in roots(t)
     ):
         from bridge.interop.devices import Devices  # torch is imported already
 
-        devices = Devices(team, [tensor for _, tensor in tensors.values()])
+        devices = Devices(ranks, [tensor for _, tensor in tensors.values()])
 
     wanted: dict[str, tuple[LazyTensor, Any]] = {}
     names: dict[tuple, str] = {}  # tied entries with one sharding are one array
@@ -49,22 +49,22 @@ def into_jax(
             ):
                 values[path] = tensor.load()
                 continue
-            sharding = building.concrete(name, getattr(template, "sharding", None), mesh)
+            sharding = sink.concrete(name, getattr(template, "sharding", None), mesh)
             if not getattr(template, "committed", True) and mesh is None and not is_on_devices(tensor):
                 sharding = None  # as free to move between devices as the template is
             elif sharding is None:
                 sharding = _default(name, tensor, mesh, devices, like is not None, uneven)
             chosen[path] = names.setdefault((tensor, sharding), name)
-            wanted.setdefault(chosen[path], (building.canonical(name, tensor), sharding))
+            wanted.setdefault(chosen[path], (sink.canonical(name, tensor), sharding))
         return chosen
 
-    chosen = team.local(choose)
-    building.warn_uneven(uneven)
-    arrays = _arrays(wanted, devices, copy, team, progress)
+    chosen = ranks.run_checked(choose)
+    sink.warn_uneven(uneven)
+    arrays = _arrays(wanted, devices, copy, ranks, progress)
     if like and not like.checkpoint:
         data = values | {path: arrays[name] for path, name in chosen.items()}
-        team.local(lambda: _check_ties(like.given, planned, data))
-    values |= {path: building.in_role(arrays[name], tensors[path][1].role) for path, name in chosen.items()}
+        ranks.run_checked(lambda: _check_ties(like.given, planned, data))
+    values |= {path: sink.in_role(arrays[name], tensors[path][1].role) for path, name in chosen.items()}
     tree = walk(lambda path, leaf: values[path] if path in values else built(leaf, LazyTensor.load), planned.tree)
     return structure.refill(like.given, flatten(tree)) if like and not like.checkpoint else tree
 
@@ -106,15 +106,15 @@ def _default(name: str, tensor: LazyTensor, mesh: Any, devices: Any, has_like: b
     ):
         uneven += [name] * found[1]
         return found[0]
-    return None if mesh is None else building.by_rows(name, tensor.shape, mesh, uneven)
+    return None if mesh is None else sink.by_rows(name, tensor.shape, mesh, uneven)
 
 
 def _arrays(
-    wanted: dict[str, tuple[LazyTensor, Any]], devices: Any, copy: bool, team: Team, progress: Progress | None
+    wanted: dict[str, tuple[LazyTensor, Any]], devices: Any, copy: bool, ranks: Ranks, progress: Progress | None
 ) -> dict[str, jax.Array]:
     arrays: dict[str, jax.Array] = {}
     if devices:
-        from bridge.pytorch.opening import data_of
+        from bridge.pytorch.source import data_of
 
         direct = {
             name: (tensor, data, sharding)
@@ -127,21 +127,21 @@ def _arrays(
         if isinstance(tensor, JaxArray) and not copy:
             arrays[name] = jax.device_put(tensor.array, sharding)
         elif is_on_devices(tensor):
-            arrays[name] = _computed(name, tensor, sharding, devices, team)
+            arrays[name] = _computed(name, tensor, sharding, devices, ranks)
     rest = {name: pair for name, pair in wanted.items() if name not in arrays}
-    arrays |= team.local(lambda: building.read(rest, progress))
+    arrays |= ranks.run_checked(lambda: sink.read(rest, progress))
     jax.block_until_ready(list(arrays.values()))
     return arrays
 
 
-def _computed(name: str, tensor: LazyTensor, sharding: Any, devices: Any, team: Team) -> jax.Array:
+def _computed(name: str, tensor: LazyTensor, sharding: Any, devices: Any, ranks: Ranks) -> jax.Array:
     if devices is None:
         from bridge.interop.devices import Devices
 
-        devices = Devices(team, [])
+        devices = Devices(ranks, [])
     array = devices.evaluated(name, tensor)
     if sharding is None or (array.sharding == sharding):
         return array
-    if team.size == 1:
+    if ranks.size == 1:
         return jax.device_put(array, sharding)
     return devices.arrays({name: (tensor, devices.shards(array), sharding)}, share=True)[name]

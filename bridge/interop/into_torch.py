@@ -11,16 +11,16 @@ from bridge.core import dtypes
 from bridge.core.box import Box
 from bridge.core.errors import BridgeError, InvalidType, Problems
 from bridge.core.executor import Progress
-from bridge.core.placements import Cut
-from bridge.core.team import Team
+from bridge.core.placements import ShardDim
+from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import is_instance, walk
 from bridge.core.values import built
 from bridge.interop.residence import is_on_devices, tensors_of, unmoved
-from bridge.mapping.planner import Planned
+from bridge.planning.planner import Planned
 from bridge.pytorch.layouts import Layout, grid_of
-from bridge.pytorch.opening import TorchSpread, data_of
-from bridge.pytorch.placing import Place, Request, fetch
+from bridge.pytorch.reshard import Place, Request, fetch
+from bridge.pytorch.source import TorchDistributed, data_of
 from bridge.pytorch.tensors import TorchTensor, as_numpy, torch_dtype
 
 
@@ -35,17 +35,17 @@ class _Result(NamedTuple):
 
 
 def into_torch(
-    planned: Planned, mesh: Any, copy: bool, team: Team, progress: Progress | None, in_place: bool = False
+    planned: Planned, mesh: Any, copy: bool, ranks: Ranks, progress: Progress | None, in_place: bool = False
 ) -> Any:
     """With `in_place`, the tensors of `like` are filled, and returned."""
     if mesh is not None and not isinstance(mesh, dist.DeviceMesh):
         raise InvalidType(f"to_torch's mesh is the destination's, a DeviceMesh, and not a {type(mesh).__name__}.")
-    tensors = team.local(lambda: tensors_of(planned, dtypes.IN_TORCH, "torch"))
+    tensors = ranks.run_checked(lambda: tensors_of(planned, dtypes.IN_TORCH, "torch"))
     devices = None
     if any(_needs_jax(tensor, copy) for _, tensor in tensors.values()):
         from bridge.interop.devices import Devices
 
-        devices = Devices(team, [tensor for _, tensor in tensors.values()])
+        devices = Devices(ranks, [tensor for _, tensor in tensors.values()])
 
     values: dict[tuple, Any] = {}
     results: dict[tuple, _Result] = {}
@@ -55,20 +55,20 @@ def into_torch(
             values[path] = tensor.load()
             continue
         place = _place(name, tensor, template, mesh, devices)
-        is_live = isinstance(template, TorchTensor | TorchSpread) and not template.abstract
+        is_live = isinstance(template, TorchTensor | TorchDistributed) and not template.abstract
         into = template if in_place and is_live else None
         key = tensor, place.device, place.layout, id(place.sharded), into
         results.setdefault(key, _Result(name, tensor, place, into, [])).paths.append(path)
 
     if in_place:
-        team.local(lambda: _check_ties(results.values(), planned))
+        ranks.run_checked(lambda: _check_ties(results.values(), planned))
 
     def make(batch: list[_Result], share: bool) -> None:
         requests = [
             Request(name, _data(name, tensor, devices, copy), place.boxes(tensor.shape), place.device, _memory(into))
             for name, tensor, place, into, _ in batch
         ]
-        fetched = fetch(requests, team, share, progress)
+        fetched = fetch(requests, ranks, share, progress)
         for (_, tensor, place, into, paths), pieces in zip(batch, fetched, strict=True):
             made = into.live if into else place.assemble(pieces, torch_dtype(tensor.dtype))
             if tensor.role == "parameter" and not into and made.is_floating_point():
@@ -128,7 +128,7 @@ def _data(name: str, tensor: Any, devices: Any, copy: bool) -> Any:
 def _memory(template: Any) -> Any:
     if template is None:
         return None
-    return template.shards.local if isinstance(template, TorchSpread) else {template.box: template.live.detach()}
+    return template.shards.local if isinstance(template, TorchDistributed) else {template.box: template.live.detach()}
 
 
 def _place(name: str, tensor: LazyTensor, template: Any, mesh: Any, devices: Any) -> Place:
@@ -137,7 +137,7 @@ def _place(name: str, tensor: LazyTensor, template: Any, mesh: Any, devices: Any
     if isinstance(live := getattr(template, "live", None), torch.Tensor):
         return Place.of(live, template.shards) if hasattr(template, "shards") else Place.of(live, None)
     own, first = unmoved(tensor), roots(tensor)[0].live
-    if mesh is None and isinstance(own, TorchSpread):
+    if mesh is None and isinstance(own, TorchDistributed):
         return Place.of(own.live, own.shards)
     sharding = getattr(own.live, "sharding", None)
     if mesh is None and tensor.shape and not getattr(first, "is_fully_addressable", True) and dist.is_initialized():
@@ -159,4 +159,4 @@ def _place(name: str, tensor: LazyTensor, template: Any, mesh: Any, devices: Any
 
         cuts = cuts_of(sharding, grid)
     device = torch.device(mesh.device_type, torch.cuda.current_device() if mesh.device_type == "cuda" else None)
-    return Place(device, Layout(tensor.shape, grid, cuts or (Cut(0),) * len(grid.shape)), mesh)
+    return Place(device, Layout(tensor.shape, grid, cuts or (ShardDim(0),) * len(grid.shape)), mesh)

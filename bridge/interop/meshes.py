@@ -11,9 +11,9 @@ import torch.distributed as dist
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from bridge.core.errors import BridgeError
-from bridge.core.placements import Cut, Cuts, nesting
-from bridge.core.team import Team
-from bridge.pytorch.layouts import Grid, Layout
+from bridge.core.placements import Cuts, ShardDim, nesting
+from bridge.core.ranks import Ranks
+from bridge.pytorch.layouts import Layout, MeshSpec
 
 _known_devices: dict[tuple, dict[int, Any]] = {}
 _device_meshes: dict[tuple, Any] = {}
@@ -34,14 +34,14 @@ def torch_device(device: Any) -> torch.device:
     return torch.device("cuda", device.local_hardware_id) if device.platform == "gpu" else torch.device("cpu")
 
 
-def devices_of(team: Team, device: torch.device) -> dict[int, Any] | None:
+def devices_of(ranks: Ranks, device: torch.device) -> dict[int, Any] | None:
     """Each rank's JAX device, or None if JAX does not span the ranks. Collective at its first call."""
-    if (key := (tuple(team.members), device.type)) not in _known_devices:
-        numbers = team.each(lambda: jax_device(device).id)
-        if len(set(numbers)) < team.size or (team.size > 1 and jax.process_count() == 1):
+    if (key := (tuple(ranks.members), device.type)) not in _known_devices:
+        numbers = ranks.run_and_gather(lambda: jax_device(device).id)
+        if len(set(numbers)) < ranks.size or (ranks.size > 1 and jax.process_count() == 1):
             return None
         by_number = {one.id: one for one in jax.devices(device.type)}
-        _known_devices[key] = {rank: by_number[number] for rank, number in zip(team.members, numbers, strict=True)}
+        _known_devices[key] = {rank: by_number[number] for rank, number in zip(ranks.members, numbers, strict=True)}
     return _known_devices[key]
 
 
@@ -50,7 +50,7 @@ def _mesh(devices: tuple, shape: tuple[int, ...], names: tuple[str, ...]) -> Mes
     return Mesh(np.array(devices).reshape(shape), names, axis_types=(AxisType.Auto,) * len(names))
 
 
-def jax_mesh(grid: Grid, devices: dict[int, Any]) -> Mesh:
+def jax_mesh(grid: MeshSpec, devices: dict[int, Any]) -> Mesh:
     return _mesh(tuple(devices[rank] for rank in grid.ranks), grid.shape, grid.names)
 
 
@@ -83,7 +83,7 @@ def sharding_of(layout: Layout, mesh: Mesh) -> tuple[NamedSharding, bool] | None
     return NamedSharding(mesh, PartitionSpec(*spec)), uneven
 
 
-def cuts_of(sharding: Any, grid: Grid) -> Cuts | None:
+def cuts_of(sharding: Any, grid: MeshSpec) -> Cuts | None:
     """The placements that a sharding's spec means on `grid`, or None if the meshes differ."""
     if not isinstance(sharding, NamedSharding):
         return None
@@ -91,11 +91,11 @@ def cuts_of(sharding: Any, grid: Grid) -> Cuts | None:
     names = grid.names if set(theirs) <= set(grid.names) else theirs
     if len(names) != len(grid.shape):
         return None
-    cuts: list[Cut | None] = [None] * len(names)
+    cuts: list[ShardDim | None] = [None] * len(names)
     for axis, entry in enumerate(sharding.spec):
         order = [names.index(name) for name in ((entry,) if isinstance(entry, str) else entry or ())]
         for position, dim in enumerate(order):
-            cuts[dim] = Cut(axis, math.prod(grid.shape[outer] for outer in order[:position] if outer > dim))
+            cuts[dim] = ShardDim(axis, math.prod(grid.shape[outer] for outer in order[:position] if outer > dim))
     return tuple(cuts)
 
 
@@ -107,7 +107,7 @@ def device_mesh(sharding: Any, ranks: dict[int, int]) -> Any:
             "A DTensor has one device for each rank, and these arrays' mesh does not. Pass mesh= or like=."
         )
     members = [ranks[device.process_index] for device in mesh.devices.flat]
-    Grid(tuple(members), mesh.devices.shape, mesh.axis_names).check()
+    MeshSpec(tuple(members), mesh.devices.shape, mesh.axis_names).check()
     if (key := (mesh, dist.group.WORLD)) not in _device_meshes:
         kind = torch_device(mesh.devices.flat[0]).type
         _device_meshes[key] = dist.DeviceMesh(

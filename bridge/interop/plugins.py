@@ -15,22 +15,22 @@ from torch.futures import Future
 
 from bridge.core.errors import BridgeError, Problems, warn
 from bridge.core.overflow import overflow_notes
-from bridge.core.team import Team
+from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import DROP, Index, dotted, flatten, nest, rebuild, walk
-from bridge.core.unpacking import release_workspaces
 from bridge.formats.dcp.writer import items
 from bridge.interop.group_settings import add_group_settings
 from bridge.interop.into_torch import into_torch
-from bridge.jobs.converting import Conversion
-from bridge.jobs.planning import Options, plan_for
-from bridge.jobs.sources import Source, open_source, team_for
-from bridge.mapping.planner import Planned
-from bridge.mapping.rules import collect
-from bridge.mapping.selection import Selection, globs
+from bridge.pipeline.convert import Conversion
+from bridge.pipeline.plan import Options, plan_for
+from bridge.pipeline.source import Source, open_source, ranks_for
+from bridge.planning.planner import Planned
+from bridge.planning.selection import Selection, globs
+from bridge.pytorch.process_groups import Alone, PrivateRanks, own_rank
 from bridge.pytorch.snapshots import is_hollow, snapshot
-from bridge.pytorch.teams import Alone, PrivateTeam, own_rank
 from bridge.pytorch.tensors import torch_dtype
+from bridge.rules.statements import collect
+from bridge.storage.decompress import release_workspaces
 
 
 def _done(value: Any) -> Any:
@@ -120,13 +120,13 @@ class OrbaxWriter(dcp.StorageWriter, AsyncStager):
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         members, token = plan.storage_data
-        team = PrivateTeam(members, token) if len(members) > 1 else Alone()
-        state = _nested(planner, team)
-        team.local(lambda: _check_staging(state, self._conversion.options.selection))
-        prepared = dataclasses.replace(self._conversion, source=state).prepare(team)
-        _warn_on_first_rank(early := list(prepared.warnings), team)
-        prepared.run(team)
-        _warn_on_first_rank(prepared.warnings[len(early) :], team)
+        ranks = PrivateRanks(members, token) if len(members) > 1 else Alone()
+        state = _nested(planner, ranks)
+        ranks.run_checked(lambda: _check_staging(state, self._conversion.options.selection))
+        prepared = dataclasses.replace(self._conversion, source=state).prepare(ranks)
+        _warn_on_first_rank(early := list(prepared.warnings), ranks)
+        prepared.run(ranks)
+        _warn_on_first_rank(prepared.warnings[len(early) :], ranks)
         return _done([])
 
     def finish(self, metadata: Any, results: Any) -> None:
@@ -137,14 +137,14 @@ class OrbaxWriter(dcp.StorageWriter, AsyncStager):
         return "://" not in os.fspath(checkpoint_id)
 
 
-def _warn_on_first_rank(notes: Sequence[str], team: Team) -> None:
+def _warn_on_first_rank(notes: Sequence[str], ranks: Ranks) -> None:
     """Collective, since a filter may turn a warning into an error."""
 
     def warn_all() -> None:
         for note in notes:
             warn(note)
 
-    team.leader(warn_all)
+    ranks.run_on_root(warn_all)
 
 
 def _check_staging(state: Any, selection: Selection) -> None:
@@ -158,7 +158,7 @@ def _check_staging(state: Any, selection: Selection) -> None:
     problems.raise_any()
 
 
-def _nested(planner: Any, team: Team) -> Any:
+def _nested(planner: Any, ranks: Ranks) -> Any:
     """The state that DCP has flattened. As in DCP, a plain value may be on some ranks only, like a data loader's."""
 
     def own() -> dict[tuple, Any]:
@@ -168,13 +168,13 @@ def _nested(planner: Any, team: Team) -> Any:
             tuple(Index(k) if isinstance(k, int) else k for k in paths.get(key, (key,))): v for key, v in state.items()
         }
 
-    entries = team.local(own)
+    entries = ranks.run_checked(own)
     plain = [path for path, value in entries.items() if not any(map(torch.is_tensor, flatten(value).values()))]
-    everywhere = set.intersection(*map(set, team.exchange(plain)))
+    everywhere = set.intersection(*map(set, ranks.all_gather(plain)))
     mine = {path: entries[path] for path in plain if path not in everywhere}
-    for found in team.exchange(mine):
+    for found in ranks.all_gather(mine):
         entries |= found
-    return team.local(lambda: nest(entries))
+    return ranks.run_checked(lambda: nest(entries))
 
 
 class _Anything(dict):
@@ -237,7 +237,7 @@ class OrbaxReader(dcp.StorageReader):
 
     def read_metadata(self) -> Any:
         try:
-            tree = self._saved(open_source(self._path, Team()))
+            tree = self._saved(open_source(self._path, Ranks()))
         except BridgeError:  # DCP would bury the cause; `read_data` meets it again, and raises it on every rank
             tree = {}
         finally:
@@ -265,22 +265,22 @@ class OrbaxReader(dcp.StorageReader):
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         state = _state_of(planner, "original_state_dict")
-        team = team_for([state])
-        options = dataclasses.replace(self._options, lenient=getattr(planner, "allow_partial_load", False))
+        ranks = ranks_for([state])
+        options = dataclasses.replace(self._options, allow_missing=getattr(planner, "allow_partial_load", False))
         is_wanted = Selection(exclude=options.exclude).wants
         prefix = (options.subtree or "").strip("./").replace("/", ".")
 
         def is_left(path: tuple) -> bool:
             return not (is_wanted(dotted(path)) and is_wanted(f"{prefix}.{dotted(path)}".lstrip(".")))
 
-        like = open_source(walk(lambda path, leaf: DROP if is_left(path) else leaf, state), team, "state")
+        like = open_source(walk(lambda path, leaf: DROP if is_left(path) else leaf, state), ranks, "state")
         like.side = "torch"
         try:
-            source = open_source(self._path, team, selection=options.selection)
-            planned = team.local(lambda: self._plan(source, like, options))
-            _warn_on_first_rank(planned.notes, team)
-            _assign(state, into_torch(planned, None, True, team, None, in_place=True), is_left)
-            _warn_on_first_rank(overflow_notes(planned.tensors, team), team)
+            source = open_source(self._path, ranks, selection=options.selection)
+            planned = ranks.run_checked(lambda: self._plan(source, like, options))
+            _warn_on_first_rank(planned.notes, ranks)
+            _assign(state, into_torch(planned, None, True, ranks, None, in_place=True), is_left)
+            _warn_on_first_rank(overflow_notes(planned.tensors, ranks), ranks)
         finally:
             release_workspaces()
         return _done(None)

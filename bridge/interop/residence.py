@@ -7,7 +7,7 @@ from bridge.core.elementwise import Computed
 from bridge.core.errors import Problems
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import Path, flatten, labels
-from bridge.mapping.planner import Planned
+from bridge.planning.planner import Planned
 
 
 def is_on_devices(tensor: LazyTensor) -> bool:

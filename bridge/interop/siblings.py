@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from bridge.core.box import Shape
 from bridge.core.text import folded_lines, listed
-from bridge.mapping import layouts
-from bridge.mapping.ends import ends
-from bridge.mapping.rules import Rule
+from bridge.rules import layouts
+from bridge.rules.rule_sides import ends
+from bridge.rules.statements import Rule
 
 Order = tuple[int, ...]  # torch's axes, in the order that Flax has them
 

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from bridge.core.box import Box, Shape, tile_shape
-from bridge.core.spread import Holders
-from bridge.core.team import Team
+from bridge.core.distributed import Holders
+from bridge.core.ranks import Ranks
 from bridge.pytorch.layouts import Layout
+from bridge.pytorch.process_groups import GroupRanks, lost, own_rank
 from bridge.pytorch.shards import Shards
-from bridge.pytorch.teams import GroupTeam, lost, own_rank
 from bridge.pytorch.tensors import as_bits, as_bytes, unwrapped
 
 ROUND_BYTES = 256 << 20  # of whole tensors in flight; two rounds' buffers exist at a time
@@ -103,9 +103,9 @@ def _rounds(orders: Sequence[Order]) -> Iterator[list[tuple[int, Box]]]:
         yield batch
 
 
-def _wire(team: Team) -> torch.device:
+def _wire(ranks: Ranks) -> torch.device:
     """Where the back end can send from. Gloo sends only from the host, and NCCL only from the device."""
-    if isinstance(team, GroupTeam) and "nccl" in str(dist.get_backend(team.group)):
+    if isinstance(ranks, GroupRanks) and "nccl" in str(dist.get_backend(ranks.group)):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
@@ -169,9 +169,9 @@ def _copy(pairs: list[tuple[torch.Tensor, torch.Tensor]], side: Any) -> None:
             place.copy_(piece, non_blocking=bool(side))
 
 
-def exchange(orders: Sequence[Order], team: Team) -> list[dict[Box, torch.Tensor]]:
+def exchange(orders: Sequence[Order], ranks: Ranks) -> list[dict[Box, torch.Tensor]]:
     """For each order, new tensors with the boxes that this rank wants. Every rank of the team must call it."""
-    rank, wire = own_rank(), _wire(team)
+    rank, wire = own_rank(), _wire(ranks)
     offloads = any(order.shards.device.type == "cuda" and order.device.type == "cpu" for order in orders)
     side = torch.cuda.Stream() if offloads else None
     results: list[dict[Box, torch.Tensor]] = []
@@ -197,11 +197,11 @@ def exchange(orders: Sequence[Order], team: Team) -> list[dict[Box, torch.Tensor
         this.pack()
         return this
 
-    team.local(allocate)
+    ranks.run_checked(allocate)
     in_flight: list[tuple[_Round, Any]] = []
     for batch in _rounds(orders):
-        this = team.local(lambda batch=batch: prepare(batch))  # type: ignore[misc]
-        this.run(getattr(team, "group", None), side)
+        this = ranks.run_checked(lambda batch=batch: prepare(batch))  # type: ignore[misc]
+        this.run(getattr(ranks, "group", None), side)
         if side:  # a round's buffers are held until its copies are done
             in_flight.append((this, side.record_event()))
             if len(in_flight) > 1:

@@ -15,8 +15,8 @@ from torch.nn.parameter import is_lazy
 
 from bridge.core.errors import BridgeError
 from bridge.core.text import listed
-from bridge.pytorch import flat, internals, names
-from bridge.pytorch.placing import Place
+from bridge.pytorch import fsdp1, internals, names
+from bridge.pytorch.reshard import Place
 from bridge.pytorch.shards import SHARDED, Shards
 
 
@@ -161,7 +161,7 @@ class LoadHooks:
                 else:
                     handles.enter_context(module.register_load_state_dict_pre_hook(place))
             state = internals.with_versions(kept | dict(weights), self._versions())
-            landed.update(flat.drop_rowless(state))
+            landed.update(fsdp1.drop_rowless(state))
             self._model.load_state_dict(state, strict=False, assign=assign)
         if lost := sorted(name for name in expected if self.covers(name) and name not in landed):
             raise BridgeError(

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from torch.distributed.tensor import Replicate, Shard
 
 from bridge.core.box import Box, Shape
+from bridge.core.distributed import Holders
 from bridge.core.errors import InvalidValue
-from bridge.core.placements import Cut, Cuts, Holding, holding
-from bridge.core.spread import Holders
+from bridge.core.placements import Cuts, Holding, ShardDim, holding
 from bridge.pytorch.internals import StridedShard
 
 
-class Grid(NamedTuple):
+class MeshSpec(NamedTuple):
     """A DeviceMesh: its ranks in C order, its shape, and the names of its dimensions."""
 
     ranks: tuple[int, ...]
@@ -33,12 +33,12 @@ class Grid(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _coordinates(grid: Grid) -> dict[int, Shape]:
+def _coordinates(grid: MeshSpec) -> dict[int, Shape]:
     return dict(zip(grid.ranks, itertools.product(*map(range, grid.shape)), strict=True))
 
 
 @lru_cache(maxsize=256)
-def _ascends(grid: Grid) -> bool:
+def _ascends(grid: MeshSpec) -> bool:
     ranks = {at: rank for rank, at in grid.coordinates().items()}
     return all(
         ranks[(*at[:dim], index - 1, *at[dim + 1 :])] < rank
@@ -48,13 +48,13 @@ def _ascends(grid: Grid) -> bool:
     )
 
 
-_grids: dict[int, Grid] = {}
+_grids: dict[int, MeshSpec] = {}
 
 
-def grid_of(mesh: Any) -> Grid:
+def grid_of(mesh: Any) -> MeshSpec:
     if id(mesh) not in _grids:  # `mesh.mesh` is worked out anew at every use
         names = mesh.mesh_dim_names or [f"mesh{dim}" for dim in range(mesh.ndim)]
-        _grids[id(mesh)] = Grid(tuple(mesh.mesh.flatten().tolist()), tuple(mesh.shape), tuple(names))
+        _grids[id(mesh)] = MeshSpec(tuple(mesh.mesh.flatten().tolist()), tuple(mesh.shape), tuple(names))
         weakref.finalize(mesh, _grids.pop, id(mesh))
     return _grids[id(mesh)]
 
@@ -62,7 +62,7 @@ def grid_of(mesh: Any) -> Grid:
 def cuts_of(placements: Any, axes: int) -> Cuts:
     """A Partial counts as whole, as it is once it has been reduced."""
     return tuple(
-        Cut(placement.dim % axes, int(getattr(placement, "split_factor", 1)))
+        ShardDim(placement.dim % axes, int(getattr(placement, "split_factor", 1)))
         if isinstance(placement, Shard | StridedShard)
         else None
         for placement in placements
@@ -82,7 +82,7 @@ def placements_of(cuts: Cuts) -> list[Any]:
 
 class Layout(NamedTuple):
     shape: Shape
-    grid: Grid
+    grid: MeshSpec
     cuts: Cuts
     nested: bool = True
 
@@ -119,7 +119,7 @@ def _holders(layout: Layout) -> Holders:
 
 
 @lru_cache(maxsize=256)
-def _shard_group(grid: Grid, replicated: tuple[bool, ...], rank: int) -> tuple[int, ...]:
+def _shard_group(grid: MeshSpec, replicated: tuple[bool, ...], rank: int) -> tuple[int, ...]:
     places = grid.coordinates()
     fixed = [(dim, places[rank][dim]) for dim, whole in enumerate(replicated) if whole and rank in places]
     return tuple(other for other, at in places.items() if all(at[dim] == index for dim, index in fixed))

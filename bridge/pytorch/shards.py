@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from bridge.core.box import Box, Shape, tiling_fault
+from bridge.core.distributed import Holders
 from bridge.core.errors import BridgeError, InvalidValue
-from bridge.core.placements import Cut, is_nested
-from bridge.core.spread import Holders
-from bridge.core.team import Team
+from bridge.core.placements import ShardDim, is_nested
+from bridge.core.ranks import Ranks
 from bridge.pytorch import internals
 from bridge.pytorch.internals import ShardedTensor
-from bridge.pytorch.layouts import Grid, Layout, cuts_of, grid_of
-from bridge.pytorch.teams import GroupTeam, own_rank, team_of
+from bridge.pytorch.layouts import Layout, MeshSpec, cuts_of, grid_of
+from bridge.pytorch.process_groups import GroupRanks, own_rank, ranks_of
 from bridge.pytorch.tensors import resolved
 
 SHARDED = (DTensor, ShardedTensor)
@@ -40,18 +40,18 @@ def layout_of(tensor: DTensor) -> Layout:
 
 
 @lru_cache(maxsize=4096)
-def _layout(shape: Shape, grid: Grid, placements: tuple) -> Layout:
+def _layout(shape: Shape, grid: MeshSpec, placements: tuple) -> Layout:
     return Layout(tuple(shape), grid, cuts_of(placements, len(shape)))
 
 
-def team_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> Team:
+def ranks_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> Ranks:
     """The ranks that hold these leaves (or DeviceMeshes) together, unless a `group` is given.
 
     `reach` is "shards" for just one copy's ranks, "mesh" for the replicas too, or "root" for the mesh that the
     tensors' meshes were sliced from. The default group is used only where it is exactly those ranks.
     """
     if group is not None:
-        return GroupTeam(group)
+        return GroupRanks(group)
     rank, meshes, groups, spans = own_rank(), {}, [], set()
     kinds: dict[tuple, Any] = {}
     for leaf in leaves:
@@ -73,11 +73,11 @@ def team_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> T
     groups += [
         group for mesh in meshes.values() if mesh.get_coordinate() is not None for group in mesh.get_all_groups()
     ]
-    return team_of(ranks, dict.fromkeys(groups))
+    return ranks_of(ranks, dict.fromkeys(groups))
 
 
-def examine(
-    tensors: Mapping[str, Any], team: Team, others: Callable[[], Mapping[str, str]] = dict
+def collect_shards(
+    tensors: Mapping[str, Any], ranks: Ranks, others: Callable[[], Mapping[str, str]] = dict
 ) -> dict[str, Shards]:
     """Take sharded tensors apart. Collective: all ranks raise if one does, or if they disagree on these or `others`."""
     rank = own_rank()
@@ -111,8 +111,8 @@ def examine(
                 raise InvalidValue(f"{name}: {error}. Pass shape and stride to DTensor.from_local.") from None
         return facts
 
-    reports = dict(zip(team.members, team.each(report), strict=True))
-    team.agree(view)
+    reports = dict(zip(ranks.members, ranks.run_and_gather(report), strict=True))
+    ranks.agree(view)
     found: dict[int, Shards] = {}
     for name in sorted(tensors):  # reducing a Partial is a collective, so the order must be the same everywhere
         if id(tensor := tensors[name]) not in found:
@@ -159,7 +159,9 @@ def _of_sharded(name: str, tensor: ShardedTensor, boxes: Mapping[int, list[Box]]
             f"{name}: the shards on these ranks {fault}. Make the call on all of its ranks, with no group."
         )
     holders = tuple((box, tuple(ranks)) for box, ranks in held.items())
-    grid = Grid(tuple(boxes), (len(boxes),), ("shard",))
-    alike = [layout for axis in range(len(shape)) if (layout := Layout(shape, grid, (Cut(axis),))).holders() == holders]
+    grid = MeshSpec(tuple(boxes), (len(boxes),), ("shard",))
+    alike = [
+        layout for axis in range(len(shape)) if (layout := Layout(shape, grid, (ShardDim(axis),))).holders() == holders
+    ]
     device = tensor.local_shards()[0].tensor.device if tensor.local_shards() else torch.device("cpu")
     return Shards(shape, tensor.dtype, device, holders, _local_shards(tensor), next(iter(alike), None))

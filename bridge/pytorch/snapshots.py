@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from bridge.core.tree import dotted, is_instance, walk
 from bridge.pytorch import internals
-from bridge.pytorch.opening import identity, refusal_of
+from bridge.pytorch.source import identity, refusal_of
 from bridge.pytorch.tensors import plain_copy, twins
 
 _HOST = torch.device("cpu")

@@ -5,7 +5,7 @@ import torch
 
 from bridge.core import dtypes
 from bridge.core.box import Box
-from bridge.core.copying import copy_into
+from bridge.core.copy import copy_into
 from bridge.core.tensor import LazyTensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -8,19 +8,19 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from bridge.core.errors import Problems, warn
-from bridge.core.team import Team
+from bridge.core.ranks import Ranks
 from bridge.core.text import folded_lines, listed
 from bridge.core.tree import Path, dotted, flatten
 from bridge.pytorch import internals, names
-from bridge.pytorch.opening import identity, ties
-from bridge.pytorch.placing import Place
+from bridge.pytorch.reshard import Place
 from bridge.pytorch.shards import SHARDED
+from bridge.pytorch.source import identity, ties
 from bridge.pytorch.tensors import as_bytes, resolved, unwrapped
 
 
-def tied_names(model: nn.Module, live: Mapping[str, Any], team: Team) -> list[list[str]]:
+def tied_names(model: nn.Module, live: Mapping[str, Any], ranks: Ranks) -> list[list[str]]:
     """Each set of entries that are one tensor, or share all their memory. Collective."""
-    by_memory = ties({name: value for name, value in live.items() if torch.is_tensor(value)}, team)
+    by_memory = ties({name: value for name, value in live.items() if torch.is_tensor(value)}, ranks)
     _, by_object = names.tensors(model)
     found: dict[object, list[str]] = {}
     for name, first in by_memory.items():
@@ -49,9 +49,9 @@ def check_ties(
                 )
 
 
-def warn_of_lost_ties(like: Any, result: Any, team: Team) -> None:
+def warn_of_lost_ties(like: Any, result: Any, ranks: Ranks) -> None:
     """Name the entries that `like` ties and `result` has different values for. Collective."""
-    found = team.each(lambda: _lost_ties(flatten(like), flatten(result)))
+    found = ranks.run_and_gather(lambda: _lost_ties(flatten(like), flatten(result)))
     if pairs := sorted(set().union(*found)):
         warn(
             f"like ties tensors that get different values: {listed(folded_lines(pairs), 10)}. The result has both, "

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import bridge
-from bridge.batch import running
-from bridge.core.team import Team
+from bridge.cli.batch import runner
+from bridge.core.ranks import Ranks
 from tests.support import LONG, ROOT, ranks, stock
 
 JOBS = """
@@ -46,7 +46,7 @@ def jobs(tmp_path):
 
 
 def run(file, workers=1):
-    return running.run(file, workers, False, None, Team(), None)
+    return runner.run(file, workers, False, None, Ranks(), None)
 
 
 def statuses(file, workers=1):
@@ -141,7 +141,7 @@ def test_two_runs_at_once(jobs, tmp_path):
 
 
 def _run_after(ready, file):
-    running.job_files.read(file)
+    runner.job_files.read(file)
     ready.touch()
     try:
         run(file, 2)

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import bridge
-from bridge.batch import running, stamps
-from bridge.core.team import Team
+from bridge.cli.batch import fingerprints, runner
+from bridge.core.ranks import Ranks
 from tests.support import ranks, stock
 
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(running, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(runner, "_SETTLE_SECONDS", 0)
     (tmp_path / "runs").mkdir()
 
 
@@ -25,7 +25,7 @@ def batch(tmp_path):
     def run(*jobs):
         tables = ["".join(f"{key} = {json.dumps(value)}\n" for key, value in job.items()) for job in jobs]
         (tmp_path / "jobs.toml").write_text("".join(f"[[job]]\n{table}" for table in tables))
-        outcomes = running.run(tmp_path / "jobs.toml", 1, False, None, Team(), None).jobs
+        outcomes = runner.run(tmp_path / "jobs.toml", 1, False, None, Ranks(), None).jobs
         return [(os.path.basename(job.source), job.status) for job in outcomes]
 
     return run
@@ -43,8 +43,8 @@ def first_run(request, batch, monkeypatch):
     def run(job):
         with monkeypatch.context() as patch:
             if request.param == "released":
-                patch.setattr(stamps, "DETAIL", "unknown")
-                patch.setattr(stamps, "SOURCES", "unknown too")
+                patch.setattr(fingerprints, "DETAIL", "unknown")
+                patch.setattr(fingerprints, "SOURCES", "unknown too")
             return batch(job)
 
     return run

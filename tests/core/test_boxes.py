@@ -8,10 +8,10 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from bridge.core.box import Box, tile_shape, tiling_fault
-from bridge.core.copying import copy_into
-from bridge.core.extents import Memory
-from bridge.core.placements import Cut, holding
-from bridge.core.stored import Stored
+from bridge.core.copy import copy_into
+from bridge.core.placements import ShardDim, holding
+from bridge.storage.byte_sources import Memory
+from bridge.storage.strided import StridedTensor
 
 shapes = st.lists(st.integers(1, 7), min_size=0, max_size=4).map(tuple)
 
@@ -41,7 +41,7 @@ def test_any_box_of_any_strided_array_is_what_numpy_sees(shape, data):
     expected = np.lib.stride_tricks.as_strided(memory[3:], shape, [4 * stride for stride in strides])
     box = data.draw(boxes_in(shape))
     out = np.empty(box.shape[::-1], np.int32).T if data.draw(st.booleans()) else np.empty(box.shape, np.int32)
-    Stored(Memory("m", memory.tobytes()), shape, memory.dtype, strides, 3).read(box, out)
+    StridedTensor(Memory("m", memory.tobytes()), shape, memory.dtype, strides, 3).read(box, out)
     assert np.array_equal(out, expected[box.slices])
 
 
@@ -62,10 +62,12 @@ def test_shards_are_those_that_torch_cuts():
                 return placement._split_tensor(tensor, count, with_padding=False)[0][index]
 
             by_torch = {
-                (Cut(0), False): chunk(chunk(whole, Shard(0), dp, i), Shard(0), tp, j),
-                (Cut(0, tp), False): chunk(chunk(whole, _StridedShard(0, split_factor=tp), dp, i), Shard(0), tp, j),
-                (Cut(0, tp), True): chunk(chunk(whole, Shard(0), tp, j), Shard(0), dp, i),
+                (ShardDim(0), False): chunk(chunk(whole, Shard(0), dp, i), Shard(0), tp, j),
+                (ShardDim(0, tp), False): chunk(
+                    chunk(whole, _StridedShard(0, split_factor=tp), dp, i), Shard(0), tp, j
+                ),
+                (ShardDim(0, tp), True): chunk(chunk(whole, Shard(0), tp, j), Shard(0), dp, i),
             }
             for (cut, nested), expected in by_torch.items():
-                boxes = holding((rows,), (dp, tp), (cut, Cut(0)), (i, j), nested).boxes
+                boxes = holding((rows,), (dp, tp), (cut, ShardDim(0)), (i, j), nested).boxes
                 assert [row for _, box in boxes for row in range(*box.ranges[0])] == expected.tolist()

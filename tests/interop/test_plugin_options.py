@@ -18,7 +18,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, full
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import bridge
-from tests.mapping.test_planning import RULES
+from tests.planning.test_planner import RULES
 from tests.pytorch.test_gather import shard
 from tests.pytorch.test_state import whole
 from tests.support import ranks, stock, training

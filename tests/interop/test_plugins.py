@@ -12,7 +12,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import bridge
 from bridge.formats.orbax.writer import TreeWriter
-from tests.mapping.test_planning import RULES
+from tests.planning.test_planner import RULES
 from tests.pytorch.test_gather import shard
 from tests.support import ranks, stock, training
 

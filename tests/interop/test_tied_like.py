@@ -9,7 +9,7 @@ from torch import nn
 
 import bridge
 from bridge import Keep, Rule, Skip
-from tests.mapping.remedies import quiet
+from tests.support.remedies import quiet
 
 RULES = [Rule("{l}.weight", "{l}/kernel", "o i -> i o")]
 

@@ -11,22 +11,22 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.box import Shape
-from bridge.core.collector import paused_collector
 from bridge.core.errors import BridgeError, Damaged, Unfinished, parsing
-from bridge.core.extents import Extent, Memory, Window
+from bridge.core.gc_pause import paused_collector
 from bridge.core.remedies import excluding
-from bridge.core.tensor import LazyTensor, Mosaic
+from bridge.core.tensor import ChunkedTensor, LazyTensor
 from bridge.core.tree import Index, nest
-from bridge.core.unpacking import unzstd
 from bridge.core.values import Faulty, Refused, entry_or_fault
 from bridge.formats.checkpoint import Checkpoint, Folder
 from bridge.formats.dcp import CLASSES, METADATA, STORAGE_INFO, VALUES
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_tensors
 from bridge.formats.pickles import inert
-from bridge.formats.replicas import agreed
-from bridge.formats.restoring import restore
+from bridge.formats.rank_copies import agreed
+from bridge.formats.recorded_tree import restore
 from bridge.formats.torch_file import archive
+from bridge.storage.byte_sources import ByteSource, Memory, Window
+from bridge.storage.decompress import unzstd
 
 
 class _Row:
@@ -147,10 +147,10 @@ class _Entries:
             owner = object()
             return agreed(key, [self._value(self._item(item, owner)) for item in items[None]])
 
-    def _run(self, file: str, start: int, length: int) -> Extent:
+    def _run(self, file: str, start: int, length: int) -> ByteSource:
         return Window(self._folder[file], start, length)
 
-    def _item(self, item: Item, owner: object) -> Extent:
+    def _item(self, item: Item, owner: object) -> ByteSource:
         file, start, length, transforms = item
         extent = self._run(file, start, length)
         for transform in reversed(transforms or ()):
@@ -159,7 +159,7 @@ class _Entries:
             extent = unzstd(extent, None, owner)
         return extent
 
-    def _value(self, extent: Extent) -> Any:
+    def _value(self, extent: ByteSource) -> Any:
         """A flattened optimizer repeats a dozen hyperparameters for every parameter, so those are parsed once."""
         if extent.size >= _SMALL_BYTES:
             return archive.read(extent)[0]
@@ -193,16 +193,16 @@ class _Entries:
                     raise manifest.mismatch(f"a chunk of {key} has another checksum")
             return agreed(key, found)
 
-        mosaic = Mosaic(shape, dtype, [start for start, _ in chunks], [size for _, size in chunks], piece)
-        sizes = mosaic.stops - mosaic.starts
-        if fault := mosaic.fault():
+        chunked = ChunkedTensor(shape, dtype, [start for start, _ in chunks], [size for _, size in chunks], piece)
+        sizes = chunked.stops - chunked.starts
+        if fault := chunked.fault():
             raise Damaged(folder.path, f"the chunks of {key} {fault}")
         if not all(places):
             raise Damaged(folder.path, f"the chunks of {key} are not all stored")
         if chunks and (refused := self._refusal(places[0][0], chunks[0][1], dtype)):
             return refused
-        mosaic.sharding = mosaic.describe("chunk")
-        return mosaic
+        chunked.sharding = chunked.describe("chunk")
+        return chunked
 
     def _refusal(self, item: Item, shape: Shape, dtype: np.dtype) -> Refused | None:
         """Why a chunk cannot be read, if that shows without reading its data."""

@@ -13,7 +13,7 @@ from zlib_ng import zlib_ng
 from bridge.core.box import Box, Shape
 from bridge.core.dtypes import raw
 from bridge.core.executor import Block, Budget, block_shape
-from bridge.core.tensor import Abstract, LazyTensor
+from bridge.core.tensor import AbstractTensor, LazyTensor
 from bridge.core.tree import Index, branch, children, dotted, flatten
 from bridge.core.values import Pickled
 from bridge.formats.checkpoint import Receipt, Writer, combined
@@ -21,8 +21,8 @@ from bridge.formats.dcp import CLASSES, METADATA, STORAGE_INFO, VALUES
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_names, stored_paths
 from bridge.formats.pickles.emit import Pairs, dumps, instance, torch_dtype
-from bridge.formats.slabs import write_at, write_slab
 from bridge.formats.torch_file.archive import Layout
+from bridge.storage.regions import write_at, write_region
 
 
 def _is_tensor(node: Any) -> bool:
@@ -47,7 +47,7 @@ def items(node: Any, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
 
 @lru_cache(maxsize=1024)
 def _chunk_layout(shape: Shape, dtype: np.dtype) -> Layout:
-    return Layout(Abstract(shape, dtype))
+    return Layout(AbstractTensor(shape, dtype))
 
 
 def _size(values: Shape) -> Pickled:
@@ -70,7 +70,7 @@ class DcpWriter(Writer):
         at = 0
         for path, node in found.items():
             if path not in names or not node.nbytes:
-                value = Abstract(node.shape, node.dtype) if path in names else node
+                value = AbstractTensor(node.shape, node.dtype) if path in names else node
                 inner = {} if path in names else self._inner_names(value, stored[path])
                 names |= {(*path, *below): name for below, name in inner.items()}
                 at = self._place_value(dotted(stored[path]), value, at, {branch(value, p): n for p, n in inner.items()})
@@ -101,7 +101,8 @@ class DcpWriter(Writer):
 
     def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
         if block.name in self._slabs:
-            return write_slab(path / VALUES, self._slabs[block.name], block, data, self.shared)
+            crc = write_region(path / VALUES, self._slabs[block.name], block, data, self.shared)
+            return Receipt(block.name, block.box, crc)
         layout = _chunk_layout(data.shape, data.dtype)
         with self._lock:  # each thread appends to a file of its own, since writes to one file take turns
             number, start = end = self._ends.setdefault(threading.get_ident(), [len(self._ends) + 1, 0])

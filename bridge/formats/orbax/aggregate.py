@@ -7,17 +7,17 @@ import numpy as np
 
 from bridge.core import dtypes, limits
 from bridge.core.errors import BridgeError, parsing
-from bridge.core.extents import Extent
-from bridge.core.tensor import Resident
+from bridge.core.tensor import NumpyTensor
 from bridge.core.tree import walk
 from bridge.core.values import Pickled, Refused
+from bridge.storage.byte_sources import ByteSource
 
 FILE = "checkpoint"
 _PLACEHOLDER = "PLACEHOLDER://"
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # msgpack extension codes
 
 
-def is_aggregate(file: Extent) -> bool:
+def is_aggregate(file: ByteSource) -> bool:
     """Whether it begins as a msgpack map with a key of text does."""
     head = file.take(0, min(file.size, 6))
     if len(head) < 2:
@@ -26,7 +26,7 @@ def is_aggregate(file: Extent) -> bool:
     return key_at < len(head) and (0xA0 <= head[key_at] <= 0xBF or head[key_at] in (0xD9, 0xDA))
 
 
-def read(file: Extent, array: Callable[[str], Any]) -> Any:
+def read(file: ByteSource, array: Callable[[str], Any]) -> Any:
     """The tree. `array(name)` opens a leaf that the file has only a placeholder for."""
     if file.size > limits.METADATA_BYTES:
         raise BridgeError(
@@ -60,4 +60,4 @@ def _extension(code: int, data: bytes) -> Any:
     if dtype not in dtypes.IN_JAX:
         return Refused(f"has the dtype {dtype}, which is not supported")
     array = np.frombuffer(buffer, dtypes.by_name(dtype)).reshape(shape)
-    return array[()] if code == _SCALAR else Resident(array)
+    return array[()] if code == _SCALAR else NumpyTensor(array)

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from bridge.core.errors import Damaged, Unfinished, parsing
-from bridge.core.extents import File
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Index, dotted, flatten, nest
 from bridge.core.values import Faulty, Refused, entry_or_fault
 from bridge.formats.checkpoint import Checkpoint, Folder, read_json
 from bridge.formats.manifest import Manifest
 from bridge.formats.orbax import ARRAYS, COMMITTED, EMPTY, SEQUENCE_KEY, SHARDINGS, STEP, TREE, aggregate, stores, zarr
-from bridge.formats.restoring import restore
+from bridge.formats.recorded_tree import restore
+from bridge.storage.byte_sources import File
 
 _BOOKKEEPING = ("metrics", "descriptor")  # a CheckpointManager's own folders
 _JSON_FILES = ("metadata", "data.json")  # JsonSave in v0 and v1

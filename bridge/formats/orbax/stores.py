@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from bridge.core.errors import parsing
-from bridge.core.extents import Extent, File, Memory, Window
 from bridge.formats.checkpoint import Folder
+from bridge.storage.byte_sources import ByteSource, File, Memory, Window
 
-Store = Callable[[str], Extent | None]
+Store = Callable[[str], ByteSource | None]
 MANIFEST = "manifest.ocdbt"
 # A database also keeps the nodes of its earlier versions, and each process writes a database of its own.
 _DATA_FILE = re.compile(r"[0-9a-f]{32}")
@@ -37,13 +37,13 @@ def read_database(folder: Folder) -> Store:
             else:
                 yield prefix + entry["key"], entry
 
-    def extent(key: str, entry: dict[str, Any]) -> Extent:
+    def extent(key: str, entry: dict[str, Any]) -> ByteSource:
         if "inline_value" in entry:
             return Memory(f"{key} in {folder.path}", entry["inline_value"])
         _, directory, file, offset, length = entry["indirect_value"].split(":")
         return Window(folder[directory + file], int(offset), int(length))
 
-    def get(key: str) -> Extent | None:
+    def get(key: str) -> ByteSource | None:
         return extent(key, entries[key]) if key in entries else None
 
     folder.claim_under("d", _DATA_FILE)

@@ -14,11 +14,11 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from bridge.core.box import Box
-from bridge.core.copying import copy_into
+from bridge.core.copy import copy_into
 from bridge.core.dtypes import raw
 from bridge.core.errors import BridgeError
 from bridge.core.executor import Block, Budget, block_shape
-from bridge.core.tensor import LazyTensor, Resident
+from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.tree import Index, branch, children, dotted, flatten, is_empty, nest
 from bridge.formats.checkpoint import Outline, Receipt, Writer
 from bridge.formats.manifest import Manifest
@@ -40,7 +40,7 @@ def _array(leaf: Any) -> LazyTensor | None:
     if isinstance(leaf, LazyTensor):
         return leaf if leaf.nbytes else None
     if isinstance(leaf, bool | float | np.generic) or (isinstance(leaf, int) and -(2**63) <= leaf < 2**64):
-        return Resident(np.asarray(leaf))
+        return NumpyTensor(np.asarray(leaf))
     return None
 
 

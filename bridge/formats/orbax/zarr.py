@@ -16,14 +16,14 @@ import numpy as np
 from bridge.core import dtypes, limits
 from bridge.core.box import Box, Shape, c_strides
 from bridge.core.errors import Damaged, parsing
-from bridge.core.extents import Checked, Extent, Window
-from bridge.core.stored import Stored
-from bridge.core.tensor import LazyTensor, Mosaic, Resident, filled
-from bridge.core.unpacking import unzstd
+from bridge.core.tensor import ChunkedTensor, LazyTensor, NumpyTensor, filled
 from bridge.core.values import Refused
 from bridge.formats.checkpoint import read_json
 from bridge.formats.manifest import Manifest
 from bridge.formats.orbax.stores import Store
+from bridge.storage.byte_sources import ByteSource, Checked, Window
+from bridge.storage.decompress import unzstd
+from bridge.storage.strided import StridedTensor
 
 _CODES = {name: np.dtype(name).str if dtypes.is_builtin(name) else name for name in dtypes.IN_JAX}
 _NAMES = {spelling: name for name, code in _CODES.items() for spelling in (name, code)}
@@ -32,7 +32,7 @@ _CASTAGNOLI = 0x82F63B78
 FILES = re.compile(r"\.zarray|zarr\.json|c|(c[./])?\d+([./]\d+)*")  # in an array's folder
 
 
-class AbsentChunk(Resident):
+class AbsentChunk(NumpyTensor):
     """Zeros, for a chunk that is not stored. Early Orbax releases left out those that held only zeros."""
 
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
@@ -125,7 +125,7 @@ def read(store: Store, name: str, where: object, manifest: Manifest, sparse: boo
         if grid.shard and any(size % step for size, step in zip(grid.shard, grid.chunk, strict=True)):
             raise Damaged(where, f"the chunks of {name} do not divide its shards")
 
-        values: dict[Shape, Extent | None] = {}
+        values: dict[Shape, ByteSource | None] = {}
         for box in whole.box.tiles(cell := grid.chunk if grid.shard is None else grid.shard):
             position = tuple(low // step for low, step in zip(box.start, cell, strict=True))
             value = values[position] = store(chunk_key(name, position, grid.prefix, grid.separator))
@@ -137,14 +137,14 @@ def read(store: Store, name: str, where: object, manifest: Manifest, sparse: boo
         counts = tuple(size // step for size, step in zip(cell, grid.chunk, strict=True))
 
     @cache
-    def index(shard: Extent) -> np.ndarray:
+    def index(shard: ByteSource) -> np.ndarray:
         size = 16 * math.prod(counts)
         data = shard.take(shard.size - size - 4, size + 4)
         if _crc32c(data[:size]) != int.from_bytes(data[size:], "little"):
             raise Damaged(shard.name, "the index of its chunks does not match its checksum")
         return np.frombuffer(data[:size], "<u8").reshape(*counts, 2)
 
-    def stored(box: Box) -> Extent | None:
+    def stored(box: Box) -> ByteSource | None:
         value = values[tuple(low // step for low, step in zip(box.start, cell, strict=True))]
         if value is None or grid.shard is None:
             return value
@@ -162,8 +162,8 @@ def read(store: Store, name: str, where: object, manifest: Manifest, sparse: boo
             extent = unzstd(extent, chunk_bytes, whole)
         if (crc := manifest.checksum(name, row)) is not None:
             extent = Checked(extent, crc, box.size * whole.dtype.itemsize, manifest.mismatch)
-        return Stored(extent, box.shape, whole.dtype, c_strides(grid.chunk))
+        return StridedTensor(extent, box.shape, whole.dtype, c_strides(grid.chunk))
 
-    mosaic = Mosaic(grid.shape, whole.dtype, [box.start for box in boxes], [box.shape for box in boxes], piece)
-    mosaic.sharding, mosaic.in_order = mosaic.describe("chunk"), bool(grid.codecs)
-    return mosaic
+    chunked = ChunkedTensor(grid.shape, whole.dtype, [box.start for box in boxes], [box.shape for box in boxes], piece)
+    chunked.sharding, chunked.in_order = chunked.describe("chunk"), bool(grid.codecs)
+    return chunked

@@ -12,14 +12,14 @@ import numpy as np
 from bridge.core import dtypes, limits
 from bridge.core.elementwise import Computed, cast
 from bridge.core.errors import BridgeError, Damaged
-from bridge.core.extents import Extent
-from bridge.core.placements import Cut, Cuts
-from bridge.core.stored import Stored
-from bridge.core.tensor import LazyTensor, Resident
+from bridge.core.placements import Cuts, ShardDim
+from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.tree import flatten
 from bridge.core.values import HARMLESS, Faulty, Pickled, Refused, refusal_in
 from bridge.formats.pickles import inert
 from bridge.formats.pickles.inert import Record
+from bridge.storage.byte_sources import ByteSource
+from bridge.storage.strided import StridedTensor
 
 FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (list, dict, set, int, float)} | {"builtins.long": int}
 _STORAGE_DTYPES = {f"torch.{storage}": name for name, storage in dtypes.STORAGES.items()}
@@ -33,7 +33,7 @@ class Storage:
     """One of torch's storages. A legacy file tells where it lies only after the pickle, so `extent` is set later."""
 
     dtype: np.dtype
-    extent: Extent | None = None
+    extent: ByteSource | None = None
 
     @classmethod
     def of(cls, kind: type[Record]) -> "Storage":
@@ -145,7 +145,7 @@ class Interpreter:
         flags = rest[2] if len(rest) > 2 and rest[2] else {}
         view = (storage, offset, tuple(shape), tuple(strides), dtype, *sorted(flags))
         if view not in self._views:  # equal views of one storage are one tensor: a tie
-            tensor: LazyTensor = Stored(storage.extent, shape, dtype, strides, offset)
+            tensor: LazyTensor = StridedTensor(storage.extent, shape, dtype, strides, offset)
             for flag, apply in (("conj", np.conjugate), ("neg", np.negative)):
                 tensor = Computed([tensor], dtype, apply) if flags.get(flag) else tensor
             self._views[view] = tensor
@@ -206,7 +206,9 @@ class Interpreter:
             if name not in ("Shard", "_StridedShard", "Replicate"):
                 return Refused(f"is a DTensor with a {name} placement. Redistribute it before saving")
             fields = placement.fields
-            cuts.append(Cut(fields["dim"] % len(shape), fields.get("split_factor", 1)) if "Shard" in name else None)
+            cuts.append(
+                ShardDim(fields["dim"] % len(shape), fields.get("split_factor", 1)) if "Shard" in name else None
+            )
         coordinate = spec["mesh"].fields["_coordinate_on_dim"]
         if coordinate is None:
             return Shards(reason, shape, dtype, [], [], tuple(cuts))
@@ -220,7 +222,7 @@ class Interpreter:
         if (dtype := _numpy_dtype(kind)) is None:
             return Refused(f"is a NumPy value of dtype {kind.args[0]}, which is not a number")
         array = np.frombuffer(self(data), dtype).reshape(shape, order="F" if order == "F" else "C")
-        return Resident(array.astype(dtype.newbyteorder("="), copy=False)).in_role("numpy")
+        return NumpyTensor(array.astype(dtype.newbyteorder("="), copy=False)).in_role("numpy")
 
     def _numpy_array(self, record: Record) -> Any:
         if record.args[0].name != "numpy.ndarray":
@@ -230,7 +232,7 @@ class Interpreter:
 
     def _numpy_scalar(self, record: Record) -> Any:
         array = self._numpy(*record.args, ())  # type: ignore[call-arg]
-        return array.array[()] if isinstance(array, Resident) else array
+        return array.array[()] if isinstance(array, NumpyTensor) else array
 
     def _bytes(self, record: Record) -> Any:
         data = self(record.args[0]) if record.args else b""

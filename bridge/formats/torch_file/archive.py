@@ -11,12 +11,12 @@ from zlib_ng import zlib_ng
 
 from bridge.core import limits
 from bridge.core.errors import BridgeError, parsing
-from bridge.core.extents import Checked, Extent, Framed, Memory, Stream, Window
 from bridge.core.tensor import LazyTensor
-from bridge.core.unpacking import Unpacked
 from bridge.formats.manifest import Manifest
 from bridge.formats.pickles import emit, inert
 from bridge.formats.pickles.objects import Interpreter, Storage
+from bridge.storage.byte_sources import ByteSource, CachedEnds, Checked, Memory, Stream, Window
+from bridge.storage.decompress import Decompressed
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
@@ -25,16 +25,16 @@ _LOCAL_HEADER = struct.Struct("<4s5H3L2H")
 _ALIGNMENT = 64
 
 
-def is_archive(extent: Extent) -> bool:
+def is_archive(extent: ByteSource) -> bool:
     """Whether it begins as torch.save's output does."""
     head = extent.take(0, min(extent.size, 32))
     return head.startswith(ZIP_MAGIC) or any(magic in head for magic in _LEGACY_MAGICS)
 
 
-def read(extent: Extent) -> tuple[Any, Manifest]:
+def read(extent: ByteSource) -> tuple[Any, Manifest]:
     """The saved value, with lazy tensors."""
     with parsing(extent.name):
-        if not is_archive(framed := Framed(extent)):
+        if not is_archive(framed := CachedEnds(extent)):
             raise BridgeError(
                 f"{extent.name} holds an item that torch.save did not write. If a trainer's own DCP planner or writer "
                 "saved it, save it again with torch's. If not, copy the checkpoint again."
@@ -44,34 +44,34 @@ def read(extent: Extent) -> tuple[Any, Manifest]:
         return _read_legacy(extent)[0], Manifest()
 
 
-def trailing_bytes(extent: Extent) -> int:
+def trailing_bytes(extent: ByteSource) -> int:
     """How much follows the value in a legacy file, which may be one of several saved into it in turn."""
     with parsing(extent.name):
         return 0 if extent.take(0, 4) == ZIP_MAGIC else extent.size - _read_legacy(extent)[1]
 
 
 @contextmanager
-def _unzip(extent: Extent, info: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+def _unzip(extent: ByteSource, info: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
     stream: Any = Stream(extent)
     with zipfile.ZipFile(stream) as archive, archive.open(info) as entry:
         yield entry
 
 
-def _read_zip(extent: Extent, framed: Framed) -> tuple[Any, Manifest]:
+def _read_zip(extent: ByteSource, framed: CachedEnds) -> tuple[Any, Manifest]:
     stream: Any = Stream(framed)
     with zipfile.ZipFile(stream) as archive:
         entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
-    def entry(name: str) -> Extent:
+    def entry(name: str) -> ByteSource:
         info = entries[name]
-        data: Extent
+        data: ByteSource
         if info.compress_type == zipfile.ZIP_STORED:
             *_, name_length, extra_length = _LOCAL_HEADER.unpack(framed.take(info.header_offset, _LOCAL_HEADER.size))
             data = Window(extent, info.header_offset + _LOCAL_HEADER.size + name_length + extra_length, info.file_size)
             if not name.startswith("data/"):
                 data = Memory(extent.name, framed.take(data.offset, data.size))
         else:
-            data = Unpacked(extent.name, partial(_unzip, extent, info), info.file_size, info)
+            data = Decompressed(extent.name, partial(_unzip, extent, info), info.file_size, info)
         return Checked(data, info.CRC) if entries["data.pkl"].CRC else data  # torch can be told to leave CRCs out
 
     def storage(identity: tuple) -> Storage:
@@ -92,7 +92,7 @@ def _read_zip(extent: Extent, framed: Framed) -> tuple[Any, Manifest]:
     return value, Manifest()
 
 
-def _read_legacy(extent: Extent) -> tuple[Any, int]:
+def _read_legacy(extent: ByteSource) -> tuple[Any, int]:
     """The value, and where it ends.
 
     The file has five pickles (magic, version, system, the value, storage keys), and then each storage after its length.

@@ -7,9 +7,8 @@ from typing import Any
 
 from bridge.core.box import Box
 from bridge.core.errors import BridgeError, InvalidValue, parsing
-from bridge.core.extents import Extent, File
 from bridge.core.placements import holding, is_nested
-from bridge.core.tensor import LazyTensor, Mosaic
+from bridge.core.tensor import ChunkedTensor, LazyTensor
 from bridge.core.tree import dotted, flatten, nest, walk
 from bridge.core.values import Faulty, Refused, entry_or_fault, raise_faults
 from bridge.core.views import Sliced
@@ -17,9 +16,10 @@ from bridge.formats import side_files
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.names import stored_tensors
 from bridge.formats.pickles.objects import Shards
-from bridge.formats.replicas import agreed, agreed_now
-from bridge.formats.restoring import restore
+from bridge.formats.rank_copies import agreed, agreed_now
+from bridge.formats.recorded_tree import restore
 from bridge.formats.torch_file import archive, deepspeed
+from bridge.storage.byte_sources import ByteSource, File
 
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _ONLY_RANK = re.compile(r"world_size_1_rank_0\b")  # a job of one rank saves plain tensors
@@ -67,7 +67,7 @@ def read_ranks(path: Path, files: Sequence[Path]) -> Checkpoint:
     return Checkpoint(path, "torch", tree, stored_tensors(tree), files=frozenset(used))
 
 
-def _value_in(file: Extent) -> Any:
+def _value_in(file: ByteSource) -> Any:
     return archive.read(file)[0]
 
 
@@ -117,8 +117,8 @@ def _assembled(name: str, ranks: Sequence[Shards]) -> LazyTensor | Refused:
     boxes = [box for box in copies if box.size]
     pieces = [agreed(name, copies[box]) for box in boxes]
     starts, sizes = [box.start for box in boxes], [box.shape for box in boxes]
-    mosaic = Mosaic(first.shape, first.dtype, starts, sizes, pieces.__getitem__)
-    if fault := mosaic.fault():
+    chunked = ChunkedTensor(first.shape, first.dtype, starts, sizes, pieces.__getitem__)
+    if fault := chunked.fault():
         return Refused(f"lacks some rank's file: its shards {fault}. Give the folder that holds them all")
-    mosaic.sharding = mosaic.describe("shard")
-    return mosaic
+    chunked.sharding = chunked.describe("shard")
+    return chunked

@@ -11,8 +11,8 @@ from bridge.core.tree import flatten
 from bridge.formats.checkpoint import Outline, Receipt, Writer, combined
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_names, stored_tensors
-from bridge.formats.slabs import write_at, write_slab
 from bridge.formats.torch_file.archive import Layout
+from bridge.storage.regions import write_at, write_region
 
 
 class TorchWriter(Writer):
@@ -31,7 +31,8 @@ class TorchWriter(Writer):
         path.touch()
 
     def write(self, path: Path, rank: int, block: Block, data: np.ndarray) -> Receipt:
-        return write_slab(path, self._layout.starts[block.tensor], block, data, self.shared)
+        crc = write_region(path, self._layout.starts[block.tensor], block, data, self.shared)
+        return Receipt(block.name, block.box, crc)
 
     def finish(self, path: Path, receipts: Mapping[str, list[Receipt]]) -> None:
         crcs = {tensor: combined(receipts[name]) for name, tensor in self.tensors.items()}

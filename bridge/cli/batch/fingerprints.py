@@ -1,0 +1,145 @@
+"""Tells whether an output was made from the same source and options."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bridge.core.errors import BridgeError
+from bridge.core.values import raise_faults
+from bridge.formats import detect, shard_index
+from bridge.formats.checkpoint import Checkpoint, Folder
+from bridge.formats.detect import open_checkpoint
+from bridge.formats.manifest import Manifest
+from bridge.formats.safetensors import COPIED
+from bridge.pipeline.convert import Conversion
+from bridge.rules.statements import as_data
+
+NOTE = "batch"  # in bridge.json's notes: a hash of the options, and of the files' names, sizes and times
+DETAIL = "batch_detail"  # a hash that also shows a change which kept a file's size and time
+SOURCES = "batch_sources"  # the files and folders in the source that were read
+
+
+def files(path: Any) -> list[tuple[str, int, int]]:
+    """The name, size and time of every file of a checkpoint."""
+    if path is None or str(path).startswith("hf://"):
+        return [] if path is None else files(open_checkpoint(path).path)
+    found = []
+    for file in sorted([Path(path), *Path(path).rglob("*")]):
+        with suppress(FileNotFoundError):
+            if not file.is_dir():
+                stat = file.stat()
+                found.append((os.path.relpath(file, path), stat.st_size, stat.st_mtime_ns))
+    return found
+
+
+def stamp_of(job: Conversion) -> str:
+    """The hash that is stored as NOTE. Its text is part of format 1: any change would redo every finished export."""
+    options = job.options
+    spelled = (
+        f"Options(rules={as_data(options.rules)!r}, direction={options.direction!r}, lr={options.lr!r}, "
+        f"subtree={options.subtree!r}, include={options.include!r}, exclude={options.exclude!r}, "
+        f"dtype={options.dtype!r}, partial=False, lenient=False)"
+    )
+    text = f"({files(job.source)!r}, {files(job.like)!r}, {spelled}, {job.to!r}, {job.step!r}, {job.item!r})"
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+def _inputs(job: Conversion) -> Iterator[Path]:
+    """Every local file that the job may read, through links and indexes too."""
+    for given in (job.source, job.like):
+        if given is None or str(given).startswith("hf://"):
+            continue
+        path = Path(given)
+        if path.is_dir():
+            yield from _files_through_links(path, set())
+            continue
+        yield path
+        if job.options.rules:
+            yield path.with_name("config.json")
+        if shard_index.is_index(path.name):
+            with suppress(BridgeError):
+                yield from map(Folder(path.parent).locate, shard_index.shard_names(path))
+
+
+def _files_through_links(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    seen.add(folder.resolve())
+    with suppress(OSError):
+        for entry in sorted(folder.iterdir()):
+            if not entry.is_dir():
+                yield entry
+            elif entry.resolve() not in seen:
+                yield from _files_through_links(entry, seen)
+
+
+def _statuses(job: Conversion) -> Iterator[tuple[str, os.stat_result]]:
+    for file in _inputs(job):
+        with suppress(OSError):
+            yield file.name, file.stat()
+
+
+def notes_for(job: Conversion) -> dict[str, Any]:
+    """What an output of this job, made now, has in its bridge.json."""
+    # A copy that keeps times, or a second save within one tick, still moves a file's ctime.
+    details = [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in _statuses(job)]
+    return {NOTE: stamp_of(job), DETAIL: hashlib.sha256(ascii(details).encode()).hexdigest()}
+
+
+def export_at(destination: Path, item: str | Sequence[str] = ()) -> Checkpoint | None:
+    """The whole output that a batch made at `destination`, if there is one. `item` is its name within a step."""
+    is_item = isinstance(item, str) and (destination / item).is_dir()
+    with suppress(BridgeError):
+        export = detect.read(destination / str(item) if is_item else destination)
+        raise_faults(export.tree)
+        if NOTE in export.manifest.notes:
+            return export
+    return None
+
+
+def is_up_to_date(export: Checkpoint | None, job: Conversion) -> bool:
+    """Whether `export` was made from what `job` has in its notes."""
+    if export is None or export.manifest.notes[NOTE] != job.notes[NOTE]:
+        return False
+    if not all((export.path / name).exists() for name in export.manifest.notes.get(COPIED, ())):
+        return False
+    if DETAIL in export.manifest.notes:
+        return export.manifest.notes[DETAIL] == job.notes[DETAIL]
+    stamped = {Path(name).name for path in (job.source, job.like) for name, _, _ in files(path)}
+    stamped |= {Path(str(path)).name for path in (job.source, job.like)}
+    made = export.path.stat().st_mtime_ns
+    return all(name in stamped or status.st_mtime_ns <= made for name, status in _statuses(job))
+
+
+def is_ours(destination: Path, item: str | Sequence[str] = ()) -> bool:
+    """Whether a batch made the output at `destination`, be it whole or damaged."""
+    if isinstance(item, str) and (destination / item).is_dir():
+        return is_ours(destination / item)
+    if destination.is_file():
+        with suppress(BridgeError):
+            return NOTE in detect.read(destination).manifest.notes
+    for folder in (destination, *(destination.glob("*/") if destination.name.isdecimal() else ())):
+        with suppress(BridgeError):
+            if NOTE in Manifest.parse(Folder(folder)[Manifest.FILE].take(), folder).notes:
+                return True
+    return False
+
+
+def sources_of(checkpoint: Checkpoint) -> list[str]:
+    return sorted({name.partition("/")[0] for name in checkpoint.files})
+
+
+def has_lost_files(export: Checkpoint, source: Checkpoint) -> bool:
+    """Whether something that `export` was made from is gone from its source."""
+    if SOURCES in export.manifest.notes:
+        return source.path.is_dir() and not set(export.manifest.notes[SOURCES]) <= set(sources_of(source))
+    return source.path.is_dir() and source.path.stat().st_mtime_ns > export.path.stat().st_mtime_ns
+
+
+def is_stand_in(export: Checkpoint, source: Checkpoint) -> bool:
+    """Whether the source now opens as other files that were there all along, and not as a new save."""
+    if SOURCES not in export.manifest.notes or not has_lost_files(export, source):
+        return False
+    made = export.path.stat().st_mtime_ns
+    return all((source.folder / name).stat().st_ctime_ns <= made for name in source.files)

@@ -1,0 +1,1 @@
+"""What is known of each optimizer: its slots and settings, in torch and in Optax."""

@@ -1,0 +1,75 @@
+"""Reads a checkpoint's stored bytes, and checks them against its checksums."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from bridge.core import executor
+from bridge.core.errors import BridgeError
+from bridge.core.executor import Budget, Meter, Progress
+from bridge.core.tensor import ChunkedTensor, LazyTensor
+from bridge.core.text import counted, folded_lines, listed
+from bridge.formats.orbax.zarr import AbsentChunk
+from bridge.storage.byte_sources import ByteSource
+from bridge.storage.strided import StridedTensor
+
+
+@dataclass
+class Audit:
+    """What reading some tensors showed.
+
+    Attributes:
+        faults: The damage, with a line for each tensor.
+        unchecked: The names of the tensors that have no checksums.
+    """
+
+    faults: list[str] = field(default_factory=list)
+    unchecked: set[str] = field(default_factory=set)
+
+
+def _pieces(tensor: LazyTensor) -> Iterator[LazyTensor]:
+    """The stored arrays and absent chunks that `tensor` is read from."""
+    parts = list(map(tensor.piece, range(len(tensor.starts)))) if isinstance(tensor, ChunkedTensor) else tensor.inputs
+    if not parts:
+        yield tensor
+    for part in parts:
+        yield from _pieces(part)
+
+
+def audit(tensors: Mapping[str, LazyTensor], progress: Progress | None) -> Audit:
+    meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
+    result = Audit()
+    seen: set[ByteSource] = set()
+
+    def check(name: str) -> str | None:
+        try:
+            for piece in _pieces(tensors[name]):
+                if isinstance(piece, StridedTensor) and piece.extent not in seen:
+                    seen.add(piece.extent)
+                    piece.extent.audit()
+                if piece.nbytes and not (isinstance(piece, StridedTensor) and piece.extent.checked):
+                    result.unchecked.add(name)
+        except BridgeError as error:
+            return f"{name}: {error}"
+        finally:
+            meter.add(tensors[name].nbytes)
+        return None
+
+    result.faults = [fault for fault in executor.run(check, tensors, Budget.of()) if fault]
+    return result
+
+
+def absent_chunk_notes(tensors: Mapping[str, LazyTensor], where: str) -> list[str]:
+    """A warning of the chunks that read as zeros because they are not there."""
+    counts = {}
+    for name, tensor in tensors.items():
+        try:
+            counts[name] = sum(isinstance(piece, AbsentChunk) for piece in _pieces(tensor))
+        except BridgeError:
+            continue  # reading its data reports that
+    if not (names := [name for name, count in counts.items() if count]):
+        return []
+    return [
+        f"{where} has {counted(sum(counts.values()), 'absent chunk')}, in {listed(folded_lines(names), 10)}. Such "
+        "chunks read as zeros, and were not checked: this Orbax left out those that held only zeros, so a lost one "
+        "looks the same."
+    ]

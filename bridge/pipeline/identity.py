@@ -1,0 +1,80 @@
+"""Tells whether the ranks have opened one checkpoint. Content decides, since each host may have its own copy."""
+
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from bridge.core.errors import InvalidValue
+from bridge.core.ranks import Ranks
+from bridge.core.tensor import LazyTensor
+from bridge.core.text import folded_lines
+from bridge.core.tree import dotted, flatten, labels
+from bridge.core.values import Faulty
+from bridge.formats.checkpoint import Checkpoint
+from bridge.planning.selection import Selection
+
+_LONGEST_VALUE = 40
+_MOST_LINES = 10
+
+
+class _Identity(NamedTuple):
+    facts: dict[str, str]
+    is_complete: bool  # a copy that has lost a file is still the same checkpoint
+
+
+def check_same(checkpoint: Checkpoint, selection: Selection, ranks: Ranks) -> None:
+    """Raise on every rank, unless all have the same selected entries, as far as the metadata shows. Collective."""
+    if ranks.size == 1:
+        return
+    own: list[_Identity] = []
+
+    def digest() -> str:
+        own.append(_identity(checkpoint, selection))
+        return _digest(sorted(own[0].facts.items()))
+
+    if len(set(ranks.run_and_gather(digest))) == 1:
+        return
+    (first_path, first), *others = ranks.all_gather((checkpoint.path, own[0]))
+    for rank, (path, other) in zip(ranks.members[1:], others, strict=True):
+        if lines := _differences(first, other):
+            raise InvalidValue(
+                f"The ranks read different checkpoints: {first_path} on rank {ranks.members[0]}, and {path} on rank "
+                f"{rank}. Give every rank the same one, or a copy of it.",
+                *folded_lines(lines)[:_MOST_LINES],
+            )
+
+
+def _differences(first: _Identity, other: _Identity) -> list[str]:
+    names = first.facts.keys() & other.facts.keys()
+    if first.is_complete and other.is_complete:
+        names = first.facts.keys() | other.facts.keys()
+    return [
+        f"  {name}: {first.facts.get(name, 'absent')}, and {other.facts.get(name, 'absent')}"
+        for name in sorted(names)
+        if first.facts.get(name) != other.facts.get(name)
+    ]
+
+
+def _identity(checkpoint: Checkpoint, selection: Selection) -> _Identity:
+    entries = {path: leaf for path, leaf in flatten(checkpoint.tree).items() if selection.takes(dotted(path))}
+    sound = {name: entries[path] for path, name in labels(entries).items() if not isinstance(entries[path], Faulty)}
+    facts = {name: _described(leaf) for name, leaf in sound.items()}
+    checksums = {name: crcs for name, crcs in checkpoint.manifest.checksums.items() if selection.takes(name)}
+    facts |= {f"the checksum of {name}": _digest(crcs) for name, crcs in checksums.items()}
+    if selection.takes_all and not checksums:  # they say more than sizes do, and cost no call for each file
+        files = checkpoint.files - {checkpoint.path.name}  # a copy of a single file may have any name
+        facts |= {f"the file {name}": f"{(checkpoint.folder / name).stat().st_size:,} bytes" for name in files}
+    return _Identity(facts, len(sound) == len(entries))
+
+
+def _described(leaf: Any) -> str:
+    if isinstance(leaf, LazyTensor):
+        crc = getattr(getattr(leaf, "extent", None), "expected", None)  # torch.save's archive has one for each storage
+        return repr(leaf) if crc is None else f"{leaf!r} with the checksum {crc:08x}"
+    if not isinstance(leaf, int | float | str | bytes):
+        return type(leaf).__name__  # its repr may show an address or a path
+    text = repr(leaf)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... ({_digest(leaf)})"
+
+
+def _digest(value: object) -> str:
+    return sha256(repr(value).encode()).hexdigest()[:16]

@@ -1,0 +1,156 @@
+"""Checks a checkpoint against its checksums, or two against each other."""
+
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bridge.core.errors import InvalidValue
+from bridge.core.executor import Progress
+from bridge.core.ranks import Ranks
+from bridge.core.tensor import LazyTensor, roots
+from bridge.core.text import counted, folded_lines, listed
+from bridge.core.tree import dotted, flatten
+from bridge.core.values import Refused, raise_faults
+from bridge.formats.checkpoint import Checkpoint
+from bridge.pipeline.audit import absent_chunk_notes, audit
+from bridge.pipeline.convert import check_processes
+from bridge.pipeline.destination import storable, storable_plan
+from bridge.pipeline.differences import by_name, differences, pair_up
+from bridge.pipeline.plan import Options, plan_for
+from bridge.pipeline.source import Source, is_path, open_source, ranks_for
+from bridge.planning.builder import has_value
+from bridge.planning.planner import Planned
+from bridge.planning.provenance import Provenance
+from bridge.planning.selection import Selection
+from bridge.reports.results import Report
+from bridge.rules.statements import from_data
+from bridge.storage.decompress import release_workspaces
+
+
+@dataclass
+class _Findings:
+    checked: list[LazyTensor]
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def run_verification(given: Any, converted: Any, like: Any, options: Options, progress: Progress | None) -> Report:
+    """Collective, if either side is sharded live state."""
+    started = time.perf_counter()
+    ranks = ranks_for([side for side in (given, converted) if not is_path(side)], reach="root")
+    source = open_source(given, ranks)
+    other = None if converted is None else open_source(converted, ranks)
+    try:
+        if other:
+            template = None if like is None else open_source(like, ranks, "like")
+            findings = _check_conversion(source, other, template, options, ranks, progress)
+        elif source.checkpoint:
+            findings = _check_stored(source.checkpoint, options.selection, progress)
+        else:
+            raise InvalidValue("A state in memory has no checksums. Give a path, or a second state to compare it with.")
+    finally:
+        release_workspaces()
+    subject = other or source
+    return Report(
+        ok=not findings.faults,
+        source=source.label,
+        destination=other.label if other else None,
+        format=subject.checkpoint.format if subject.checkpoint else "memory",
+        tensors=len(findings.checked),
+        nbytes=sum(tensor.nbytes for tensor in findings.checked),
+        seconds=time.perf_counter() - started,
+        problems=tuple(findings.faults),
+        notes=tuple(dict.fromkeys(findings.notes)),
+    )
+
+
+def _tensors(tree: Any) -> list[LazyTensor]:
+    return [leaf for leaf in flatten(tree).values() if isinstance(leaf, LazyTensor)]
+
+
+def _check_stored(checkpoint: Checkpoint, selection: Selection, progress: Progress | None) -> _Findings:
+    tree, left_out, idle_globs = selection.apply(checkpoint.tree)
+    raise_faults(tree)
+    selected = set(_tensors(tree))
+    stored = {name: t for name, t in checkpoint.stored.items() if name not in left_out or t in selected}
+    result = audit(stored, progress)
+    notes = [*checkpoint.notes, *idle_globs, *absent_chunk_notes(stored, str(checkpoint.path))]
+    if result.unchecked:
+        count = counted(len(result.unchecked), "tensor")
+        notes.append(f"No checksums are stored for {count}, so a flipped bit there would not show.")
+    refused = {dotted(path): leaf for path, leaf in flatten(tree).items() if isinstance(leaf, Refused)}
+    unread = [f"{name or 'The checkpoint'} was not checked: it {leaf.reason}." for name, leaf in refused.items()]
+    if refused and not selected:  # so nothing of any weight was
+        return _Findings([], [*result.faults, *unread], notes)
+    return _Findings(_tensors(tree), result.faults, notes + folded_lines(unread))
+
+
+def _check_conversion(
+    source: Source, other: Source, like: Source | None, options: Options, ranks: Ranks, progress: Progress | None
+) -> _Findings:
+    for side in (source, other):
+        check_processes(flatten(side.tree), ranks)
+    notes = [*source.notes, *other.notes]
+    if other.checkpoint:
+        raise_faults(other.tree)
+        stored = dict(list(other.checkpoint.stored.items())[ranks.rank :: ranks.size])
+        if faults := [
+            fault for found in ranks.run_and_gather(lambda: audit(stored, progress).faults) for fault in found
+        ]:
+            return _Findings(_tensors(other.tree), faults, notes)
+        notes += absent_chunk_notes(other.checkpoint.stored, other.label)
+
+    def match() -> tuple[Any, list[str]]:
+        planned = _expected(source, other, like, options)
+        expected, origin = storable_plan(planned, "orbax")
+        actual = other.tree if other.checkpoint else storable(other.tree, "orbax")
+        pairs, faults = pair_up(by_name(expected), by_name(actual), replace(options.selection, subtree=None).wants)
+        notes.extend(planned.notes)
+        if source.checkpoint and source.checkpoint.format == "orbax":
+            used = {root for tensor, _ in pairs.values() for root in roots(tensor)}
+            arrays = {name: tensor for name, tensor in source.checkpoint.stored.items() if tensor in used}
+            notes.extend(absent_chunk_notes(arrays, source.label))
+        kept = _check_kept(planned, origin, other)
+        notes.extend(kept.notes)
+        return pairs, faults + kept.faults
+
+    pairs, faults = ranks.run_checked(match)
+    faults = ranks.all_gather(faults)[0]  # `convert` writes the first rank's plain values
+    return _Findings([tensor for tensor, _ in pairs.values()], faults + differences(pairs, ranks, progress), notes)
+
+
+def _expected(source: Source, other: Source, like: Source | None, options: Options) -> Planned:
+    """What converting `source` would give. The bridge.json of `other` supplies what is not given."""
+    origin = other.checkpoint and other.checkpoint.manifest.origin
+    own = source.checkpoint and source.checkpoint.manifest.origin
+    if origin and not (own and own.rules == origin.rules and source.side == other.side):
+        options = replace(
+            options, rules=options.rules or from_data(origin.rules), direction=options.direction or origin.direction
+        )
+        like = like or (other if origin.had_like else None)
+    return plan_for(source, other.side or source.side, like, options, written=True)
+
+
+def _check_kept(planned: Planned, origin: Provenance | None, other: Source) -> _Findings:
+    """Compare the entries that have no place in the converted tree, and that only its bridge.json holds."""
+    names = {entry.source.replace("/", ".") for entry in planned.entries if entry.status == "stored" and entry.source}
+    if not names or origin is None:
+        return _Findings([])
+    recorded = other.checkpoint and other.checkpoint.manifest.origin
+    if not recorded:
+        unchecked = listed(folded_lines(sorted(names)), 10)
+        return _Findings([], notes=[f"{other.label} has no place for {unchecked}, which were not checked."])
+
+    expected, actual = _values_in(origin), _values_in(recorded)
+    wanted = [name for name in expected if name in actual or _is_under(name.replace("/", "."), names)]
+    pairs, faults = pair_up({name: expected[name] for name in wanted}, actual, lambda name: False)
+    return _Findings([], [f"In bridge.json, {fault}" for fault in faults + differences(pairs, Ranks(), None)])
+
+
+def _values_in(origin: Provenance) -> dict[str, Any]:
+    return {name: leaf for name, leaf in by_name(origin.tree).items() if has_value(leaf)}
+
+
+def _is_under(name: str, branches: set[str]) -> bool:
+    steps = name.split(".")
+    return any(".".join(steps[:depth]) in branches for depth in range(1, len(steps) + 1))

@@ -1,0 +1,139 @@
+"""Makes torch tensors with a given layout, from lazy tensors, whole tensors or shards."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from bridge.core import executor
+from bridge.core.box import Box, Shape, c_strides
+from bridge.core.executor import Block, Progress, Target
+from bridge.core.ranks import Ranks
+from bridge.core.tensor import LazyTensor
+from bridge.pytorch import internals
+from bridge.pytorch.exchange import Order, exchange
+from bridge.pytorch.layouts import Layout, placements_of
+from bridge.pytorch.process_groups import own_rank
+from bridge.pytorch.shards import Shards
+from bridge.pytorch.tensors import as_bits, as_numpy, is_wrapper, plain_copy, torch_dtype, unwrapped
+
+
+class Place(NamedTuple):
+    """Where a tensor is to be: whole on a device, as a DTensor with a `layout` on a `mesh`, or as `sharded` is."""
+
+    device: torch.device
+    layout: Layout | None = None
+    mesh: Any = None
+    sharded: Any = None
+    empty_shape: Shape | None = None  # of this rank's shard, if it has no elements: the layout does not tell that
+
+    @classmethod
+    def of(cls, tensor: Any, shards: Shards | None) -> "Place":
+        device = shards.device if shards else tensor.device
+        if isinstance(tensor, DTensor) and shards:
+            device = torch.device(tensor.device_mesh.device_type) if device.type == "meta" else device
+            local = internals.local_tensor(tensor)
+            empty_shape = None if local.numel() else tuple(local.shape)
+            return cls(device, shards.layout, tensor.device_mesh, empty_shape=empty_shape)
+        return cls(torch.device("cpu") if device.type == "meta" else device, sharded=tensor if shards else None)
+
+    def boxes(self, shape: Sequence[int]) -> list[Box]:
+        """What this rank holds."""
+        if self.layout:
+            shard = self.layout.holding(own_rank())
+            return [box for _, box in shard.boxes] if shard else []
+        if self.sharded is not None:
+            return [Box.at(s.metadata.shard_offsets, s.metadata.shard_sizes) for s in self.sharded.local_shards()]
+        return [Box.whole(shape)]
+
+    def cut(self, whole: torch.Tensor) -> Any:
+        """A whole tensor, as this rank's part of it."""
+        if self.layout is None and self.sharded is None:
+            return whole.to(self.device)
+        pieces = {box: plain_copy(whole[box.slices], self.device) for box in self.boxes(whole.shape)}
+        return self.assemble(pieces, whole.dtype)
+
+    def assemble(self, pieces: Mapping[Box, torch.Tensor], dtype: torch.dtype) -> Any:
+        if self.sharded is not None:
+            metadata = copy.deepcopy(self.sharded.metadata())
+            metadata.tensor_properties.dtype, metadata.tensor_properties.requires_grad = dtype, False
+            pairs = zip(pieces.values(), self.sharded.local_shards(), strict=True)
+            return internals.sharded_like(
+                self.sharded, [internals.LocalShard(t, s.metadata) for t, s in pairs], metadata
+            )
+        if self.layout is None:
+            return next(iter(pieces.values()))
+        shard, shape = self.layout.holding(own_rank()), self.layout.shape
+        if self.empty_shape is not None:
+            local = torch.empty(self.empty_shape, dtype=dtype, device=self.device)
+        elif len(pieces) == 1:
+            (local,) = pieces.values()
+        else:
+            local = torch.empty(shard.shape if shard else (0,), dtype=dtype, device=self.device)
+            for inside, box in shard.boxes if shard else ():
+                as_bits(local)[inside.slices] = as_bits(pieces[box])
+        placements = placements_of(self.layout.cuts)
+        return DTensor.from_local(local, self.mesh, placements, shape=torch.Size(shape), stride=c_strides(shape))
+
+
+class Request(NamedTuple):
+    name: str
+    source: LazyTensor | torch.Tensor | Shards
+    boxes: Sequence[Box]
+    device: torch.device
+    into: Mapping[Box, torch.Tensor] | None = None  # memory to fill, for a source that is lazy
+
+
+def fetch(
+    requests: Sequence[Request], ranks: Ranks, share: bool = False, progress: Progress | None = None
+) -> list[dict[Box, torch.Tensor]]:
+    """The boxes that this rank asks for. Collective. With `share`, a box that is at hand is not copied."""
+    by_name = sorted(enumerate(requests), key=lambda pair: pair[1].name)
+    sharded = [(number, request.source) for number, request in by_name if isinstance(request.source, Shards)]
+    results: list[dict[Box, torch.Tensor]] = [{} for _ in requests]
+
+    def take_local() -> list[tuple[list[Box], int]]:
+        """For each sharded source, the boxes that are still missing, and which copy of it this rank sees."""
+        for request, result in zip(requests, results, strict=True):
+            source = request.source
+            for box in request.boxes:
+                held = source.local.get(box) if isinstance(source, Shards) else source
+                if isinstance(held, torch.Tensor):
+                    piece = unwrapped(held if tuple(held.shape) == box.shape else held[box.slices])
+                    fresh = {} if share else {"copy": True, "memory_format": torch.contiguous_format}
+                    result[box] = as_bits(piece).to(request.device, **fresh).view(piece.dtype)
+        _read(
+            [pair for pair in zip(requests, results, strict=True) if isinstance(pair[0].source, LazyTensor)], progress
+        )
+        return [([box for box in requests[n].boxes if box not in results[n]], found.copy) for n, found in sharded]
+
+    missing = dict(zip(ranks.members, ranks.run_and_gather(take_local), strict=True))
+    orders = {}
+    for position, (number, source) in enumerate(sharded):
+        asked = {rank: found[position] for rank, found in missing.items()}
+        wanted = [(rank, box) for rank, (boxes, seen) in asked.items() for box in boxes if seen == source.copy]
+        if any(boxes for boxes, _ in asked.values()):
+            orders[number] = Order(source, tuple(wanted), requests[number].device)
+    for number, pieces in zip(orders, exchange(list(orders.values()), ranks) if orders else (), strict=True):
+        results[number] |= pieces
+    return [{box: result[box] for box in request.boxes} for request, result in zip(requests, results, strict=True)]
+
+
+def _read(pending: Sequence[tuple[Request, dict[Box, torch.Tensor]]], progress: Progress | None) -> None:
+    """Read lazy tensors straight into torch's memory."""
+    blocks = [(Block(r.name, r.source, box), r, result) for r, result in pending for box in r.boxes]  # type: ignore[arg-type]
+    for batch, meter in executor.batches(blocks, progress):
+        hosts = []
+        for block, request, _ in batch:
+            host = (request.into or {}).get(block.box)
+            if host is None or host.device.type != "cpu" or is_wrapper(host):
+                host = torch.empty(block.box.shape, dtype=torch_dtype(block.tensor.dtype), device="cpu")
+            hosts.append(host)
+        executor.fill(
+            [Target(b, as_numpy(host, b.tensor.dtype)) for (b, *_), host in zip(batch, hosts, strict=True)], meter
+        )
+        for (block, request, result), host in zip(batch, hosts, strict=True):
+            memory = (request.into or {}).get(block.box)
+            result[block.box] = host.to(request.device) if memory is None else memory.copy_(host)

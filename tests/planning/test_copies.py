@@ -1,0 +1,171 @@
+"""A copy of the model, such as an EMA, is converted as the model is, or else named."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from torch import nn
+
+import bridge
+from bridge import Rule, Rules, Sections, Skip, Tie
+from tests.support import stock
+from tests.support.remedies import quiet, refusal, statements
+
+RULES = [Rule("{n}.weight", "{n}/kernel", "o i -> i o")]
+COPIES = Sections(model=("model", "params"), copies=[("ema", "ema_params")])
+
+
+def weights(seed):
+    return {"square.weight": stock.noise((3, 3), seed=seed), "wide.weight": stock.noise((5, 3), seed=seed + 1)}
+
+
+def kernels(state):
+    return {key.removesuffix(".weight"): {"kernel": tensor.numpy().T} for key, tensor in state.items()}
+
+
+def assert_equal(tree, expected):
+    assert jax.tree.structure(tree) == jax.tree.structure(expected)
+    assert jax.tree.all(jax.tree.map(stock.same_bits, tree, expected))
+
+
+@pytest.fixture
+def run():
+    return {"model": weights(0), "ema": weights(2)}
+
+
+@pytest.fixture
+def converted(run):
+    return {"params": kernels(run["model"]), "ema_params": kernels(run["ema"])}
+
+
+@pytest.mark.parametrize("with_like", [False, True])
+def test_a_listed_copy_goes_both_ways(with_like, run, converted):
+    rules = [*RULES, COPIES]
+    with quiet():
+        assert_equal(bridge.to_jax(run, rules=rules, like=converted if with_like else None), converted)
+        assert_equal(bridge.to_torch(converted, rules=rules, like=run if with_like else None), run)
+
+
+def test_a_listed_copy_survives_toml_and_the_way_back(run, converted, tmp_path):
+    (tmp_path / "rules.toml").write_text(Rules([*RULES, COPIES]).to_toml())
+    bridge.convert(run, tmp_path / "out", rules=tmp_path / "rules.toml")
+    assert_equal(stock.load(tmp_path / "out", "orbax"), converted)
+    with quiet():
+        stock.assert_identical(bridge.to_torch(tmp_path / "out"), run)
+    assert repr(Sections(("a", "b"))) == "Sections(model=['a', 'b'])"
+
+
+@pytest.mark.parametrize("verb", [bridge.to_jax, bridge.to_torch])
+@pytest.mark.parametrize("with_like", [False, True])
+def test_a_square_copy_is_named_with_a_remedy_that_works(verb, with_like):
+    square = np.arange(4, dtype="f4").reshape(2, 2)
+    source = {"model": {"proj": square}, "teacher": {"proj": square + 1}}
+    options = {"like": source if with_like else None, "direction": verb.__name__}
+    rules = [Rule("proj", "proj", "o i -> i o")]
+    with pytest.warns(UserWarning, match="teacher has the model's names") as caught:
+        assert np.array_equal(verb(source, rules=rules, **options)["teacher"]["proj"], square + 1)
+    with quiet():
+        result = verb(source, rules=[*rules, *statements(str(caught[0].message), "Sections")], **options)
+    assert np.array_equal(result["teacher"]["proj"], square.T + 1)
+
+
+def test_a_copy_that_like_waits_for_is_refused_with_a_remedy_that_works(run, converted):
+    for verb, source, like in ((bridge.to_jax, run, converted), (bridge.to_torch, converted, run)):
+        remedy = statements(refusal(verb, source, rules=RULES, like=like), "Sections")
+        assert_equal(verb(source, rules=[*RULES, *remedy], like=like), like)
+
+
+def test_torchs_averaged_model_is_found_behind_its_prefix(tmp_path):
+    model = nn.ModuleDict({"fc": nn.Linear(3, 3, bias=False)})
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    nn.init.normal_(averaged.module.fc.weight)
+    run = {"model": model.state_dict(), "ema": averaged.state_dict()}
+    (note,) = bridge.plan(run, rules=RULES).notes
+    rules = [*RULES, *statements(note, "Sections")]
+    with quiet():
+        result = bridge.to_jax(run, rules=rules)
+        back = bridge.to_torch(result, rules=rules)
+    assert stock.same_bits(result["ema"]["module"]["fc"]["kernel"], run["ema"]["module.fc.weight"].T)
+    assert stock.same_bits(back["ema"]["module.fc.weight"], run["ema"]["module.fc.weight"])
+    assert averaged.load_state_dict(back["ema"]).missing_keys == []
+
+
+def test_a_list_of_averages_is_named(run):
+    run["ema"] = {"shadow_params": list(run["ema"].values()), "decay": 0.9}
+    assert "ema has the model's shapes" in bridge.plan(run, rules=RULES).notes[0]
+
+
+def test_what_is_no_copy_or_is_left_behind_needs_no_note(run):
+    other = {"model": run["model"], "rng": torch.get_rng_state(), "statistics": {"square.weight": torch.ones(7)}}
+    assert bridge.plan(other, rules=RULES).notes == ()
+    assert bridge.plan(run, rules=[Rule("{p*}", "{p*}")]).notes == ()
+    assert bridge.plan(run, rules=[*RULES, Skip(torch="ema")]).notes == ()
+    assert bridge.plan(run, rules=[*RULES, COPIES], exclude="ema").notes == ()
+
+
+def test_a_copy_that_is_listed_wrongly_is_named(run):
+    notes = bridge.plan(run, rules=[*RULES, Sections(copies=[("emma", "ema")])]).notes
+    assert "at emma, and the source has none" in notes[0] and "ema has the model's names" in notes[1]
+    assert "list of pairs" in refusal(Sections, copies=("ema", "ema"))
+
+
+def test_a_copy_shares_the_models_ties_stacks_and_dtype():
+    def state(seed):
+        table = stock.noise((4, 2), seed=seed)
+        layers = {f"l.{n}.w": stock.noise((2, 2), seed=seed + n + 1) for n in range(2)}
+        return {"embed": table, "head": table, **layers}
+
+    run = state(0) | {"ema": state(5)}  # the model is at the top, around its copy
+    rules = [Rule("embed", "table"), Rule("l.{n}.w", "w", "o i -> n i o"), Tie("head", to="embed")]
+    result = bridge.to_jax(run, rules=[*rules, Sections(copies=[("ema", "slow")])], dtype="bfloat16")
+    assert result["slow"].keys() == {"table", "w"}
+    assert stock.same_bits(result["slow"]["w"], torch.stack([run["ema"][f"l.{n}.w"].T for n in range(2)]).bfloat16())
+
+
+def test_a_copy_gets_no_slots_in_an_outlined_optimizer():
+    model = nn.ModuleDict({"fc": nn.Linear(3, 3, bias=False)})
+    optimizer = torch.optim.Adam(model.parameters())
+    model.fc(torch.randn(3)).sum().backward()
+    optimizer.step()
+    run = bridge.get_state(model, optimizer) | {"ema": {"fc.weight": stock.noise((3, 3))}}
+    outline = Sections(outline=["opt_state/0/count", "opt_state/0/mu/*", "opt_state/0/nu/*"])
+    result = bridge.to_jax(run, rules=[*RULES, COPIES, outline])
+    assert_equal(result["ema_params"], kernels(run["ema"]))
+    assert result["opt_state"][0]["mu"].keys() == {"fc"}
+
+
+@pytest.mark.parametrize("with_like", [False, True])
+def test_one_remedy_lists_several_copies(with_like, run):
+    run["ema"] = [weights(4), weights(6)]
+    converted = {"model": kernels(run["model"]), "ema": [kernels(state) for state in run["ema"]]}
+    like = converted if with_like else None
+    text = refusal(bridge.plan, run, rules=RULES, like=like) if with_like else bridge.plan(run, rules=RULES).notes[0]
+    with quiet():
+        result = bridge.to_jax(run, rules=[*RULES, *statements(text, "Sections")], like=like)
+    stock.assert_same_tensors(result, converted)
+
+
+def test_a_copy_in_nnx_or_with_linens_collections():
+    def state(seed):
+        return {"fc.weight": stock.noise((2, 2), seed=seed), "bn.running_mean": stock.noise((2,), seed=seed)}
+
+    def variables(state):
+        return {
+            "params": kernels({"fc.weight": state["fc.weight"]}),
+            "batch_stats": {"bn": {"mean": state["bn.running_mean"].numpy()}},
+        }
+
+    run = {"model": state(0), "ema": state(1)}
+    rules = [*RULES, Rule("bn.running_mean", "bn/mean", collection="batch_stats")]
+    like = variables(run["model"]) | {"slow": variables(run["ema"])}
+    rules += statements(refusal(bridge.to_jax, run, like=like, rules=rules), "Sections")
+    assert_equal(bridge.to_jax(run, like=like, rules=rules), like)
+    assert_equal(bridge.to_torch(like, like=run, rules=rules), run)
+
+    module = nnx.state(nnx.Dict(fc=nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))))
+    options = {"like": {"model": module, "slow": module}, "exclude": "*.bn"}
+    rules = [*RULES, *statements(refusal(bridge.to_jax, run, rules=RULES, **options), "Sections")]
+    assert stock.same_bits(
+        bridge.to_jax(run, rules=rules, **options)["slow"]["fc"]["kernel"][...], run["ema"]["fc.weight"].T
+    )
