@@ -22,6 +22,7 @@ from bridge.mapping.optimizers.algorithms import BOOKKEEPING
 from bridge.mapping.origin import Origin
 from bridge.mapping.request import NO_LIKE, Request
 from bridge.mapping.rules import as_data
+from bridge.mapping.sections import Side
 from bridge.reports.results import Entry
 
 
@@ -104,7 +105,7 @@ def make_plan(tree: Any, request: Request) -> Planned:
     unselected = [
         entry(name, None, "skipped", leaf, note="not selected") for name, leaf in left_out.items() if not is_empty(leaf)
     ]
-    if homeless := [name for name in draft.homeless if not _is_bookkeeping(name)]:
+    if homeless := [name for name in draft.homeless if _is_missed(name, crossing.target)]:
         notes.append(f"The destination has no place for {listed(folded_lines(homeless), 4)}.")
     if not request.undoing:
         notes += exclusions.notes(draft)
@@ -129,10 +130,13 @@ def make_plan(tree: Any, request: Request) -> Planned:
     )
 
 
-def _is_bookkeeping(name: str) -> bool:
-    """Whether an entry is one of those in torch's groups that have no bearing on a step."""
+def _is_missed(name: str, target: Side | None) -> bool:
+    """Whether an entry with no place is worth a warning. Optax keeps torch's settings in its transformation."""
     steps = re.split(r"[./]", name)
-    return "param_groups" in steps and any(step in BOOKKEEPING for step in steps[-2:])
+    if "param_groups" not in steps:
+        return True
+    has_groups = target is not None and bool(target.torch_optimizers)
+    return has_groups and not any(step in BOOKKEEPING for step in steps[-2:])
 
 
 def _check_dtype(crossing: Crossing) -> None:
