@@ -47,7 +47,7 @@ class RankShard(LazyTensor):
 class DistributedTensor(ChunkedTensor):
     """`local(box)` is a shard if this rank has it, and else None."""
 
-    spread = True
+    is_distributed = True
 
     def __init__(
         self, shape: Shape, dtype: np.dtype, holders: Holders, local: Callable[[Box], LazyTensor | None]

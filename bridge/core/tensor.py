@@ -12,6 +12,7 @@ from bridge.core import dtypes, limits
 from bridge.core.box import Box, Shape, tile_shape, tiling_fault
 from bridge.core.copy import copy_into
 from bridge.core.errors import BridgeError
+from bridge.core.roles import Role
 
 # Work that needs a temporary array is done in pieces of this size, which stay in the cache.
 SCRATCH_BYTES = 2 << 20
@@ -20,12 +21,12 @@ SCRATCH_BYTES = 2 << 20
 class LazyTensor:
     """A tensor whose data stays where it is until a box of it is asked for. Two entries that hold one are tied."""
 
-    role = "tensor"  # or "parameter", "numpy" or "key:<PRNG>": what it was in its own framework
+    role = Role.TENSOR  # what it was in its own framework
     live: Any = None  # the torch or JAX object that it stands for, if it is in memory
     sharding = ""  # how it is spread over chunks or devices, in words
     abstract = False
     in_order = False  # whether it is much cheaper to read from start to end, as compressed chunks are
-    spread = False  # whether parts of it are on other ranks
+    is_distributed = False  # whether parts of it are on other ranks
 
     def __init__(self, shape: Sequence[int], dtype: np.dtype) -> None:
         self.shape: Shape = tuple(shape)
@@ -79,7 +80,7 @@ class LazyTensor:
         """`box`, cut into parts of at most `nbytes` that are cheap to read."""
         return box.tiles(tile_shape(box.shape, self.order, nbytes // self.dtype.itemsize))
 
-    def in_role(self, role: str) -> "LazyTensor":
+    def in_role(self, role: Role) -> "LazyTensor":
         if role == self.role:
             return self
         other = copy.copy(self)

@@ -9,7 +9,7 @@ from typing import Any
 from bridge.core import limits
 from bridge.core.errors import BridgeError, InvalidValue
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 DROP: Any = object()
 PLAIN = (bool, int, float, str, bytes, BytesIO, type(None))
 
@@ -55,14 +55,14 @@ def rebuild(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
     return Counter(kept) if isinstance(node, Counter) else kept
 
 
-def walk(fn: Callable[[Path, Any], Any], tree: Any) -> Any:
+def walk(fn: Callable[[KeyPath, Any], Any], tree: Any) -> Any:
     """Rebuild `tree` with `fn(path, leaf)` for each leaf. Empty containers count as leaves.
 
     A leaf for which `fn` returns DROP is left out, and so is a container that loses all its leaves.
     """
     seen = 0
 
-    def visit(path: Path, node: Any) -> Any:
+    def visit(path: KeyPath, node: Any) -> Any:
         nonlocal seen
         pairs = children(node)
         if not pairs:
@@ -79,11 +79,11 @@ def walk(fn: Callable[[Path, Any], Any], tree: Any) -> Any:
     return {} if result is DROP else result
 
 
-def flatten(tree: Any) -> dict[Path, Any]:
+def flatten(tree: Any) -> dict[KeyPath, Any]:
     """Every leaf by its path, in order."""
-    entries: dict[Path, Any] = {}
+    entries: dict[KeyPath, Any] = {}
 
-    def note(path: Path, leaf: Any) -> Any:
+    def note(path: KeyPath, leaf: Any) -> Any:
         entries[path] = leaf
         return DROP
 
@@ -91,7 +91,7 @@ def flatten(tree: Any) -> dict[Path, Any]:
     return entries
 
 
-def nest(entries: Mapping[Path, Any]) -> Any:
+def nest(entries: Mapping[KeyPath, Any]) -> Any:
     """The inverse of `flatten`, in plain dicts and lists. Gaps in a list hold None."""
 
     class Node(dict):
@@ -123,7 +123,7 @@ def nest(entries: Mapping[Path, Any]) -> Any:
     return finish(root)
 
 
-def branch(tree: Any, path: Path) -> Any:
+def branch(tree: Any, path: KeyPath) -> Any:
     for key in path:
         tree = getattr(tree, key) if is_namedtuple(tree) else tree[key]
     return tree
@@ -134,15 +134,15 @@ def is_empty(leaf: Any) -> bool:
     return leaf is None or children(leaf) == []
 
 
-def dotted(path: Path) -> str:
+def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def slashed(path: Path) -> str:
+def slashed(path: KeyPath) -> str:
     return "/".join(map(str, path))
 
 
-def labels(paths: Iterable[Path]) -> dict[Path, str]:
+def labels(paths: Iterable[KeyPath]) -> dict[KeyPath, str]:
     """A name for each path that no other has: the dotted one, unless two of those are alike."""
     names = {path: dotted(path) for path in paths}
     uses = Counter(names.values())
@@ -165,7 +165,7 @@ def map_state(fn: Callable[[Any], Any], state: Any) -> Any:
     """
     arrays = [("torch", "Tensor"), ("torch", "Size"), ("jax", "Array"), ("numpy", "ndarray"), ("numpy", "generic")]
 
-    def apply(path: Path, leaf: Any) -> Any:
+    def apply(path: KeyPath, leaf: Any) -> Any:
         if children(leaf) is not None:
             return leaf if isinstance(leaf, tuple) else [] if isinstance(leaf, list) else rebuild(leaf, [])
         if not (isinstance(leaf, PLAIN) or any(is_instance(leaf, *array) for array in arrays)):
@@ -175,7 +175,7 @@ def map_state(fn: Callable[[Any], Any], state: Any) -> Any:
     return walk(apply, state)
 
 
-def unknown_leaf(path: Path, leaf: Any) -> InvalidValue:
+def unknown_leaf(path: KeyPath, leaf: Any) -> InvalidValue:
     return InvalidValue(
         f"{dotted(path) or 'The state'} is a {type(leaf).__qualname__}, which is neither a tensor nor a plain value. "
         "Turn it into dicts, lists and tuples, or take it out of the state."

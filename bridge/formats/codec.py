@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from bridge.core import dtypes
+from bridge.core.roles import Role
 from bridge.core.tensor import AbstractTensor, LazyTensor, NumpyTensor
-from bridge.core.tree import Path, children
+from bridge.core.tree import KeyPath, children
 from bridge.core.values import HARMLESS, Pickled, Refused
 from bridge.formats.pickles.objects import FACTORIES
 
@@ -22,11 +23,11 @@ def _text(data: Any) -> str:
     return base64.b64encode(data).decode()
 
 
-def encode(tree: Any, stored_as: Callable[[Path], str | None]) -> Any:
+def encode(tree: Any, stored_as: Callable[[KeyPath], str | None]) -> Any:
     """A tensor is a reference to `stored_as(path)`. One with no such name brings its values, unless it is abstract."""
     numbers: dict[LazyTensor, int] = {}
 
-    def put(node: Any, path: Path | None = None) -> Any:
+    def put(node: Any, path: KeyPath | None = None) -> Any:
         if (pairs := children(node)) is not None:
             values = [put(child, None if path is None else (*path, key)) for key, child in pairs]
             if not isinstance(node, dict):
@@ -40,7 +41,8 @@ def encode(tree: Any, stored_as: Callable[[Path], str | None]) -> Any:
         if isinstance(node, LazyTensor):
             name = None if path is None else stored_as(path)
             number = numbers.setdefault(node, len(numbers))  # equal for tied tensors
-            spec = {"tensor": number, "dtype": dtypes.name_of(node.dtype), "shape": node.shape, "role": node.role}
+            role = node.role.encode()
+            spec = {"tensor": number, "dtype": dtypes.name_of(node.dtype), "shape": node.shape, "role": role}
             return spec | (
                 {"name": name} if name is not None else {} if node.abstract else {"data": _text(node.load().tobytes())}
             )
@@ -75,7 +77,7 @@ def decode(data: Any, fetch: Callable[[str, LazyTensor], Any]) -> Any:
                     tensor = found
                 elif "data" in node:
                     tensor = NumpyTensor(np.frombuffer(base64.b64decode(node["data"]), tensor.dtype).reshape(shape))
-                return tensors.setdefault(number, tensor.in_role(role))
+                return tensors.setdefault(number, tensor.in_role(Role.decode(role)))
             case {"object": name, "recipe": recipe} if name in HARMLESS:
                 return Pickled(name, *get(recipe))
             case {"numpy": dtype, "data": text}:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from zlib_ng import zlib_ng
 
 from bridge.core.errors import BridgeError, Damaged, parsing
-from bridge.core.tree import Path
+from bridge.core.tree import KeyPath
 from bridge.formats import codec
 from bridge.planning.provenance import Provenance
 
@@ -55,7 +55,7 @@ class Manifest:
     notes: Mapping[str, Any] = field(default_factory=dict)
     where: str = ""
 
-    def describing(self, tree: Any, names: Mapping[Path, str]) -> "Manifest":
+    def describing(self, tree: Any, names: Mapping[KeyPath, str]) -> "Manifest":
         return replace(self, tree=[codec.encode(tree, names.get)])
 
     def dumps(self) -> str:

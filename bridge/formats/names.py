@@ -4,24 +4,24 @@ from collections.abc import Iterable
 from typing import Any
 
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Index, Path, dotted, flatten
+from bridge.core.tree import Index, KeyPath, dotted, flatten
 
 
 def _text(key: object) -> str:
     return str(key).encode(errors="backslashreplace").decode()
 
 
-def stored_paths(paths: Iterable[Path], reserved: Iterable[str] = ()) -> dict[Path, Path]:
+def stored_paths(paths: Iterable[KeyPath], reserved: Iterable[str] = ()) -> dict[KeyPath, KeyPath]:
     """Each path with its keys as text, and a `~` after any key that would make two names alike."""
     paths = list(paths)
-    renamed: dict[Path, str] = {(name,): name + "~" for name in reserved}
+    renamed: dict[KeyPath, str] = {(name,): name + "~" for name in reserved}
     while True:
-        stored: dict[Path, Path] = {}
-        nodes: dict[Path, Path] = {}
-        leaves: dict[str, Path] = {}
-        clashes: dict[Path, str] = {}
+        stored: dict[KeyPath, KeyPath] = {}
+        nodes: dict[KeyPath, KeyPath] = {}
+        leaves: dict[str, KeyPath] = {}
+        clashes: dict[KeyPath, str] = {}
         for path in paths:
-            new: Path = ()
+            new: KeyPath = ()
             for depth, key in enumerate(path, 1):
                 new = (*new, key if isinstance(key, Index) else renamed.get(path[:depth], _text(key)))
                 if nodes.setdefault(new, path[:depth]) != path[:depth]:
@@ -37,7 +37,7 @@ def stored_paths(paths: Iterable[Path], reserved: Iterable[str] = ()) -> dict[Pa
         renamed |= {path: key + "~" for path, key in clashes.items()}
 
 
-def stored_names(paths: Iterable[Path], reserved: Iterable[str] = ()) -> dict[Path, str]:
+def stored_names(paths: Iterable[KeyPath], reserved: Iterable[str] = ()) -> dict[KeyPath, str]:
     return {path: dotted(stored) for path, stored in stored_paths(paths, reserved).items()}
 
 

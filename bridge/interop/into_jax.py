@@ -11,8 +11,9 @@ from bridge.core import dtypes
 from bridge.core.errors import BridgeError, InvalidType, Problems
 from bridge.core.executor import Progress
 from bridge.core.ranks import Ranks
+from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor, roots
-from bridge.core.tree import Path, dotted, flatten, is_instance, walk
+from bridge.core.tree import KeyPath, dotted, flatten, is_instance, walk
 from bridge.core.values import built
 from bridge.interop.residence import is_on_devices, tensors_of, unmoved
 from bridge.pipeline.source import Source
@@ -45,7 +46,7 @@ def into_jax(
         for path, (name, tensor) in tensors.items():
             template = getattr(planned.targets.get(path), "live", None)
             if isinstance(template, np.ndarray) or (
-                template is None and tensor.role == "numpy" and tensor.dtype.itemsize > 4
+                template is None and tensor.role == Role.NUMPY and tensor.dtype.itemsize > 4
             ):
                 values[path] = tensor.load()
                 continue
@@ -69,7 +70,7 @@ def into_jax(
     return structure.refill(like.given, flatten(tree)) if like and not like.checkpoint else tree
 
 
-def _check_ties(like: Any, planned: Planned, data: Mapping[Path, Any]) -> None:
+def _check_ties(like: Any, planned: Planned, data: Mapping[KeyPath, Any]) -> None:
     """Refuse to give one NNX variable two values, of which it would keep only one."""
     problems = Problems()
     for alias, owner in structure.aliases(like).items():

@@ -13,6 +13,7 @@ from bridge.core.errors import BridgeError, InvalidType, Problems
 from bridge.core.executor import Progress
 from bridge.core.placements import ShardDim
 from bridge.core.ranks import Ranks
+from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import is_instance, walk
 from bridge.core.values import built
@@ -51,7 +52,7 @@ def into_torch(
     results: dict[tuple, _Result] = {}
     for path, (name, tensor) in sorted(tensors.items(), key=lambda item: item[1][0]):
         template = planned.targets.get(path)
-        if tensor.role == "numpy" or isinstance(getattr(template, "live", None), np.ndarray):
+        if tensor.role == Role.NUMPY or isinstance(getattr(template, "live", None), np.ndarray):
             values[path] = tensor.load()
             continue
         place = _place(name, tensor, template, mesh, devices)
@@ -71,7 +72,7 @@ def into_torch(
         fetched = fetch(requests, ranks, share, progress)
         for (_, tensor, place, into, paths), pieces in zip(batch, fetched, strict=True):
             made = into.live if into else place.assemble(pieces, torch_dtype(tensor.dtype))
-            if tensor.role == "parameter" and not into and made.is_floating_point():
+            if tensor.role == Role.PARAMETER and not into and made.is_floating_point():
                 made = torch.nn.Parameter(made)
             values.update(dict.fromkeys(paths, made))
 
@@ -107,7 +108,7 @@ def _same_bits(first: LazyTensor, second: LazyTensor, boxes: Iterable[Box]) -> b
 
 
 def _whole(tensor: LazyTensor) -> Any:
-    if tensor.role == "numpy":
+    if tensor.role == Role.NUMPY:
         return tensor.load()
     result = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="cpu")
     as_numpy(result, tensor.dtype)[...] = tensor.load()

@@ -16,6 +16,7 @@ from torch.futures import Future
 from bridge.core.errors import BridgeError, Problems, warn
 from bridge.core.overflow import overflow_notes
 from bridge.core.ranks import Ranks
+from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import DROP, Index, dotted, flatten, nest, rebuild, walk
 from bridge.formats.dcp.writer import items
@@ -246,7 +247,7 @@ class OrbaxReader(dcp.StorageReader):
         for path, node in items(tree):
             paths[dotted(path)] = tuple(int(key) if isinstance(key, Index) else str(key) for key in path)
             entries[dotted(path)] = dcp.BytesStorageMetadata()
-            if isinstance(node, LazyTensor) and node.role != "numpy" and not self._options.rules:
+            if isinstance(node, LazyTensor) and node.role != Role.NUMPY and not self._options.rules:
                 shape = torch.Size(node.shape)
                 whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
                 entries[dotted(path)] = dcp.TensorStorageMetadata(

@@ -6,7 +6,7 @@ from bridge.core import dtypes
 from bridge.core.elementwise import Computed
 from bridge.core.errors import Problems
 from bridge.core.tensor import LazyTensor, roots
-from bridge.core.tree import Path, flatten, labels
+from bridge.core.tree import KeyPath, flatten, labels
 from bridge.planning.planner import Planned
 
 
@@ -14,7 +14,7 @@ def is_on_devices(tensor: LazyTensor) -> bool:
     """Whether reading it on this host would need other ranks, or a copy from an accelerator."""
 
     def is_remote(root: LazyTensor) -> bool:
-        if root.spread:
+        if root.is_distributed:
             return True
         devices = root.live.devices() if hasattr(root.live, "devices") else [getattr(root.live, "device", "cpu")]
         return any(getattr(device, "platform", getattr(device, "type", "cpu")) != "cpu" for device in devices)
@@ -27,7 +27,7 @@ def unmoved(tensor: LazyTensor) -> LazyTensor:
     return unmoved(tensor.inputs[0]) if isinstance(tensor, Computed) else tensor
 
 
-def tensors_of(planned: Planned, available: Collection[str], framework: str) -> dict[Path, tuple[str, LazyTensor]]:
+def tensors_of(planned: Planned, available: Collection[str], framework: str) -> dict[KeyPath, tuple[str, LazyTensor]]:
     """Each tensor with its name, once it is certain that all have values in a dtype that the framework has."""
     entries, problems = flatten(planned.tree), Problems()
     found = {

@@ -111,7 +111,7 @@ def _align_replicas(source: Source, ranks: Ranks) -> bool:
     whole = {
         names[path]: leaf
         for path, leaf in entries.items()
-        if not getattr(leaf, "spread", False) and children(leaf) is None
+        if not (isinstance(leaf, LazyTensor) and leaf.is_distributed) and children(leaf) is None
     }
     warn_differing(found := differing(whole, ranks), "The first rank's are written.")
     outline = ranks.run_on_root(

@@ -73,7 +73,9 @@ def differences(pairs: Pairs, ranks: Ranks, progress: Progress | None) -> list[s
 def _local_differences(pairs: Pairs, ranks: Ranks, progress: Progress | None) -> dict[str, str]:
     budget = Budget.of()
     shapes = {name: executor.block_shape(one, budget) for name, (one, _) in pairs.items()}
-    spread = {name for name, pair in pairs.items() if any(root.spread for tensor in pair for root in roots(tensor))}
+    spread = {
+        name for name, pair in pairs.items() if any(root.is_distributed for tensor in pair for root in roots(tensor))
+    }
     rank = ranks.members[ranks.rank]
     found: dict[str, str] = {}
     blocks = []

@@ -4,7 +4,7 @@ from typing import Any
 
 from bridge.core import dtypes
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Index, Path, branch, dotted, flatten
+from bridge.core.tree import Index, KeyPath, branch, dotted, flatten
 from bridge.core.values import Refused, raise_faults
 from bridge.pipeline.source import Source
 from bridge.reports.results import Item, Summary
@@ -22,7 +22,7 @@ def summarise(source: Source) -> Summary:
     raise_faults(source.tree)
     entries = flatten(source.tree)
     special = {path[:-1] for path, leaf in entries.items() if isinstance(leaf, LazyTensor | Refused)}
-    items: dict[Path, Item] = {}
+    items: dict[KeyPath, Item] = {}
     for path, leaf in entries.items():
         if isinstance(leaf, LazyTensor):
             items[path] = Item(dotted(path), leaf.shape, dtypes.name_of(leaf.dtype), leaf.nbytes, leaf.sharding)

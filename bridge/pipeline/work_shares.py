@@ -25,7 +25,8 @@ def shares(blocks: Sequence[Block], members: Sequence[int], plain_on_first: bool
     load = dict.fromkeys(members, 0)
     free = []
     for number, block in enumerate(blocks):
-        needed = list(shards_needed(block.tensor, block.box)) if any(r.spread for r in roots(block.tensor)) else []
+        is_distributed = any(root.is_distributed for root in roots(block.tensor))
+        needed = list(shards_needed(block.tensor, block.box)) if is_distributed else []
         if not needed:
             free.append(number)
             continue

@@ -8,7 +8,7 @@ import numpy as np
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import excluding
 from bridge.core.tensor import AbstractTensor
-from bridge.core.tree import Index, Path, dotted, flatten, nest
+from bridge.core.tree import Index, KeyPath, dotted, flatten, nest
 from bridge.planning import copies, passthrough, weights
 from bridge.planning.context import PlanContext
 from bridge.planning.optimizer import optax_form, pairing, required, torch_form, torch_to_torch
@@ -139,9 +139,9 @@ def _check_slots(context: PlanContext) -> None:
         required.check_slots(context, template, groups)
 
 
-def _outlined(context: PlanContext, model_paths: Sequence[Path]) -> Any:
+def _outlined(context: PlanContext, model_paths: Sequence[KeyPath]) -> Any:
     """A `like` with the model as it is planned, and the optimizer that `Sections.outline` describes."""
-    entries: dict[Path, Any] = {path: AbstractTensor(t.shape, t.dtype) for path, t in context.builder.values.items()}
+    entries: dict[KeyPath, Any] = {path: AbstractTensor(t.shape, t.dtype) for path, t in context.builder.values.items()}
     model = {path: entries[path] for path in model_paths}
     depth = len(weights.Places(context).root)
     for line in context.sections.outline:

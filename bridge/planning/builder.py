@@ -11,7 +11,7 @@ from bridge.core.errors import BridgeError, Problems
 from bridge.core.remedies import excluding, option
 from bridge.core.tensor import LazyTensor, NumpyTensor, roots
 from bridge.core.text import folded_lines
-from bridge.core.tree import Path, children, dotted, is_empty
+from bridge.core.tree import KeyPath, children, dotted, is_empty
 from bridge.reports.results import Entry
 
 NUMBERS = (bool, int, float, np.generic)
@@ -35,25 +35,25 @@ def has_value(leaf: Any) -> bool:
 
 
 class PlanBuilder:
-    def __init__(self, like: dict[Path, Any] | None, dtype: np.dtype | None, name: Callable[[Path], str]) -> None:
+    def __init__(self, like: dict[KeyPath, Any] | None, dtype: np.dtype | None, name: Callable[[KeyPath], str]) -> None:
         self.like, self.dtype, self.name = like, dtype, name
-        self.values: dict[Path, Any] = {}
-        self.sources: dict[Path, list[Path]] = {}  # the source's entries behind each value
+        self.values: dict[KeyPath, Any] = {}
+        self.sources: dict[KeyPath, list[KeyPath]] = {}  # the source's entries behind each value
         self.entries: list[Entry] = []
         self.notes: dict[str, None] = {}
         self.problems = Problems()
-        self.used: set[Path] = set()  # the source's entries that are accounted for
-        self.remembered: set[Path] = set()  # those whose values only bridge.json will hold
+        self.used: set[KeyPath] = set()  # the source's entries that are accounted for
+        self.remembered: set[KeyPath] = set()  # those whose values only bridge.json will hold
         self.narrowed: dict[str, Cast] = {}
         self.placed = 0  # how many entries have found their place, whether or not they fit it
         self.unplaced: list[str] = []
-        self.failed: set[Path] = set()
+        self.failed: set[KeyPath] = set()
         self.count: int | None = None  # the optimizer's steps
         self._casts: dict[tuple, LazyTensor] = {}  # so that tied entries stay tied
 
     def put(
         self,
-        path: Path,
+        path: KeyPath,
         value: Any,
         source: str | None,
         status: str = "exact",
@@ -98,8 +98,9 @@ class PlanBuilder:
             elif casts and self.dtype is not None:
                 target = self.dtype
             role = wanted.role if isinstance(wanted, LazyTensor) else value.role
-            if value.role.startswith("key:") and role.startswith("key:") and role != value.role:
-                return self._refuse(path, f"the source is a {value.role[4:]} key, and like has a {role[4:]} key.")
+            if value.role.is_key and role.is_key and role != value.role:
+                fault = f"the source is a {value.role.key_impl} key, and like has a {role.key_impl} key."
+                return self._refuse(path, fault)
             converted = self._casts.setdefault((value, target, role), cast(value, target, fault).in_role(role))
             if fault and isinstance(converted, Cast):
                 self.narrowed[name] = converted
@@ -110,18 +111,20 @@ class PlanBuilder:
         self.entries.append(entry(source, name, status, value, **details))
         return None
 
-    def _excluding(self, path: Path) -> str:
+    def _excluding(self, path: KeyPath) -> str:
         """The end of a sentence that says how to do without the source of `path`, if it has one."""
         if path not in self.sources:
             return "."
         return f", or leave it out with {excluding(*folded_lines(map(dotted, self.sources[path])))}."
 
-    def _narrowing_remedy(self, path: Path, source: np.dtype, target: np.dtype) -> str:
+    def _narrowing_remedy(self, path: KeyPath, source: np.dtype, target: np.dtype) -> str:
         if dtypes.is_float(source) and dtypes.is_float(target):
             return f"Pass {option('dtype', dtypes.name_of(target))} to round them, or widen like."
         return f"Widen like{self._excluding(path)}"
 
-    def _shape_fault(self, path: Path, source: str | None, value: LazyTensor, wanted: LazyTensor, layout: str) -> str:
+    def _shape_fault(
+        self, path: KeyPath, source: str | None, value: LazyTensor, wanted: LazyTensor, layout: str
+    ) -> str:
         remedy = "Correct like"
         if layout:
             remedy = f'Check the layout "{layout}"'
@@ -134,11 +137,11 @@ class PlanBuilder:
     def warn(self, note: str) -> None:
         self.notes[note] = None
 
-    def _refuse(self, path: Path, fault: str) -> None:
+    def _refuse(self, path: KeyPath, fault: str) -> None:
         self.failed.add(path)
         self.problems.add(self.name(path), fault)
 
-    def drop(self, path: Path, name: str, value: Any, status: str = "skipped", note: str = "") -> None:
+    def drop(self, path: KeyPath, name: str, value: Any, status: str = "skipped", note: str = "") -> None:
         """Account for a source entry that has no place in the destination."""
         self.used.add(path)
         if status == "stored":
@@ -146,14 +149,14 @@ class PlanBuilder:
         if not is_empty(value):
             self.entries.append(entry(name, None, status, value, note=note))
 
-    def keep(self, path: Path, note: str = "") -> None:
+    def keep(self, path: KeyPath, note: str = "") -> None:
         """Take the value from `like`."""
         assert self.like is not None
         self.values[path] = self.like[path]
         if children(self.like[path]) is None and self.like[path] is not None:
             self.entries.append(entry(None, self.name(path), "kept", self.like[path], note=note))
 
-    def omit(self, path: Path, note: str) -> None:
+    def omit(self, path: KeyPath, note: str) -> None:
         assert self.like is not None
         self.failed.add(path)
         self.entries.append(entry(None, self.name(path), "skipped", self.like[path], note=note))
@@ -161,12 +164,12 @@ class PlanBuilder:
     def probe(self) -> None:
         """Try the start of each cast that must be exact, so that nearly every misfit shows before the conversion."""
         for name, tensor in self.narrowed.items():
-            if not any(root.spread or root.abstract for root in roots(tensor)):
+            if not any(root.is_distributed or root.abstract for root in roots(tensor)):
                 try:
                     tensor.load(next(tensor.pieces(tensor.box, 4096), None))
                 except BridgeError as error:
                     self.problems.add(name, str(error).removeprefix(f"{name}: "))
 
-    def open_places(self) -> Iterable[tuple[Path, Any]]:
+    def open_places(self) -> Iterable[tuple[KeyPath, Any]]:
         taken = self.values.keys() | self.failed
         return [(path, leaf) for path, leaf in (self.like or {}).items() if path not in taken]

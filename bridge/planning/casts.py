@@ -9,7 +9,7 @@ from typing import Any
 from bridge.core import dtypes
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines, listed
-from bridge.core.tree import Path, dotted
+from bridge.core.tree import KeyPath, dotted
 from bridge.planning.moments import moments_among
 from bridge.planning.scales import scales_among
 from bridge.planning.sections import StateSections
@@ -32,15 +32,15 @@ class Roles:
     prefix: str = ""  # what `subtree` takes off the names
 
     @classmethod
-    def of(cls, leaves: Mapping[Path, Any], prefix: str, with_moments: bool) -> "Roles":
+    def of(cls, leaves: Mapping[KeyPath, Any], prefix: str, with_moments: bool) -> "Roles":
         named = {dotted(_unboxed(path)): leaf for path, leaf in leaves.items()}
         return cls(moments_among(named) if with_moments else (), scales_among(named), prefix)
 
-    def name(self, path: Path) -> str:
+    def name(self, path: KeyPath) -> str:
         return self.prefix + dotted(_unboxed(path))
 
 
-def _unboxed(path: Path) -> Path:
+def _unboxed(path: KeyPath) -> KeyPath:
     return path[:-1] if len(path) > 1 and path[-1] == "value" else path
 
 
@@ -57,28 +57,28 @@ class CastPolicy:
         self.has_spared = False
 
     @cached_property
-    def _arrays(self) -> list[Path]:
+    def _arrays(self) -> list[KeyPath]:
         return [path for path, leaf in self._source.leaves.items() if isinstance(leaf, LazyTensor) and leaf.shape]
 
     @cached_property
-    def _dicts_with_arrays(self) -> set[Path]:
+    def _dicts_with_arrays(self) -> set[KeyPath]:
         return {path[:-1] for path in self._arrays}
 
     @cached_property
     def _layers_with_arrays(self) -> set[str]:
         return {self._layer(path) for path in self._arrays} - {""}
 
-    def _layer(self, path: Path) -> str:
+    def _layer(self, path: KeyPath) -> str:
         return dotted(self._source.bare(path)).rpartition(".")[0]
 
-    def applies_to(self, path: Path) -> bool:
+    def applies_to(self, path: KeyPath) -> bool:
         """Whether to cast the floating-point tensor that the source has at `path`."""
         if self._spares(path):
             self.has_spared = True
             return False
         return True
 
-    def _spares(self, path: Path) -> bool:
+    def _spares(self, path: KeyPath) -> bool:
         name, tensor = self._roles.name(path), self._source.leaves[path]
         if name in self._scales:
             self._spared_scales.add(name)
@@ -96,7 +96,7 @@ class CastPolicy:
         self._cast_scalars.append(name)
         return False
 
-    def notes(self, values: Mapping[Path, Any], sources: Mapping[Path, list[Path]]) -> list[str]:
+    def notes(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, list[KeyPath]]) -> list[str]:
         """What to say of the planned `values`, each of which is made from its `sources`."""
         notes = self._scale_notes(values, sources) if self._scales else []
         advice = 'Nothing says which entries are the model: put it under the key "model" to settle that.'
@@ -106,7 +106,7 @@ class CastPolicy:
             notes.append(f"The scalars {_shown(self._cast_scalars)} were cast, though they may be counters. {advice}")
         return notes
 
-    def _scale_notes(self, values: Mapping[Path, Any], sources: Mapping[Path, list[Path]]) -> list[str]:
+    def _scale_notes(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, list[KeyPath]]) -> list[str]:
         recast = {
             self._roles.name(origin)
             for path, value in values.items()

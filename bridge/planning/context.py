@@ -9,7 +9,7 @@ from bridge.core import dtypes
 from bridge.core.errors import BridgeError
 from bridge.core.globs import matches
 from bridge.core.tensor import AbstractTensor, LazyTensor
-from bridge.core.tree import Path
+from bridge.core.tree import KeyPath
 from bridge.core.values import Refused
 from bridge.planning.builder import PlanBuilder
 from bridge.planning.casts import CastPolicy
@@ -55,8 +55,8 @@ class PlanContext:
         self.named = dict(request.sizes)
         self.moves: list[BoundRule] = []  # of the model's tensors
         self.aliases: dict[str, str] = {}  # the ties that hold
-        self.slot_names: dict[Path, str] = {}  # the parameter of each slot in a torch-shaped `like`
-        self.skipped: set[Path] = set()
+        self.slot_names: dict[KeyPath, str] = {}  # the parameter of each slot in a torch-shaped `like`
+        self.skipped: set[KeyPath] = set()
         self.cast_to: dict[LazyTensor, np.dtype] = {}  # the source's tensors that `dtype` has cast
         self.casts = CastPolicy(source, request.roles, bool(rules))
 
@@ -71,7 +71,7 @@ class PlanContext:
                 return statement
         return None
 
-    def leave(self, path: Path, *names: str) -> bool:
+    def leave(self, path: KeyPath, *names: str) -> bool:
         """Whether a source entry is done with: already, or now because a statement covers it."""
         if path not in self.builder.used:
             name = self.source.name(path)
@@ -107,7 +107,7 @@ class PlanContext:
                 for name, tensor in made.items():
                     yield name, MappedTensor(tensor, sources, tensors[sources[0]].dtype, move.layout, status, note)
 
-    def put(self, path: Path, moved: MappedTensor, sources: Sequence[Path], in_model: bool = False) -> None:
+    def put(self, path: KeyPath, moved: MappedTensor, sources: Sequence[KeyPath], in_model: bool = False) -> None:
         self.builder.used.update(sources)
         self.builder.sources[path] = list(sources)
         first, last = self.source.name(sources[0]), self.source.name(sources[-1])
@@ -118,13 +118,13 @@ class PlanContext:
         if (dtype := self.request.dtype) is not None and getattr(self.builder.values.get(path), "dtype", None) == dtype:
             self.cast_to |= {self.source.leaves[source]: dtype for source in sources if in_model}
 
-    def _is_cast(self, moved: MappedTensor, sources: Sequence[Path]) -> bool:
+    def _is_cast(self, moved: MappedTensor, sources: Sequence[KeyPath]) -> bool:
         """Whether `dtype` decides the dtype of one of the model's tensors. Where there is a `like`, that does."""
         if self.request.dtype is None or self.target or not dtypes.is_float(moved.dtype):
             return False
         return all(map(self.casts.applies_to, sources))
 
-    def add_slot(self, path: Path, parameter: str, moved: MappedTensor) -> None:
+    def add_slot(self, path: KeyPath, parameter: str, moved: MappedTensor) -> None:
         """Give `like` a slot that its optimizer has not made yet. It is sharded as its parameter is."""
         if self.target and self.builder.like is not None and path not in self.builder.like:
             room = self.builder.like[path] = AbstractTensor(moved.tensor.shape, moved.dtype)
@@ -132,7 +132,7 @@ class PlanContext:
             if isinstance(model, LazyTensor) and model.shape == room.shape:
                 room.modelled_on, room.sharding = model, model.sharding
 
-    def relocated(self, path: Path) -> Path:
+    def relocated(self, path: KeyPath) -> KeyPath:
         """Where a source entry goes when there is no `like`: where it was, unless Sections move its optimizer."""
         if self.sections.optimizer and self.source.in_optimizer(path):
             old, new = (segments(self.sections.optimizer[side]) for side in (not self.forward, self.forward))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from bridge.core.box import Shape
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Path, dotted
+from bridge.core.tree import KeyPath, dotted
 from bridge.planning import weights
 from bridge.planning.context import PlanContext
 from bridge.planning.optimizer.torch_form import TorchState
@@ -51,7 +51,7 @@ def _crossing_of(
     return context
 
 
-def name_unlisted(context: PlanContext, passed: Iterable[Path]) -> None:
+def name_unlisted(context: PlanContext, passed: Iterable[KeyPath]) -> None:
     """Say which of the source's entries that the rules `passed` by look like the model that the rules have changed."""
     source, builder = context.source, context.builder
     tensors = [path for path in passed if isinstance(source.leaves[path], LazyTensor) and not source.in_optimizer(path)]
@@ -68,7 +68,7 @@ def name_unlisted(context: PlanContext, passed: Iterable[Path]) -> None:
     _name_by_shapes(context, [path for path in tensors if path in landed and path not in named])
 
 
-def _name_by_names(context: PlanContext, arrivals: Mapping[str, set[Path]]) -> None:
+def _name_by_names(context: PlanContext, arrivals: Mapping[str, set[KeyPath]]) -> None:
     """`arrivals` has where the tensors of each copy went, if anywhere. Each message lists all the copies at once."""
     builder, in_like = context.builder, _lookalikes_in_like(context)
     unfilled = [place for place, paths in in_like.items() if not builder.values.keys() >= set(paths)]
@@ -103,7 +103,7 @@ def _source_shapes(moves: Iterable[BoundRule]) -> dict[str, Shape]:
     return {name: shape for move in moves for name, shape in move.source_shapes.items()}
 
 
-def _lookalikes_in_like(context: PlanContext) -> dict[str, list[Path]]:
+def _lookalikes_in_like(context: PlanContext) -> dict[str, list[KeyPath]]:
     target = context.target
     if target is None:
         return {}
@@ -113,9 +113,9 @@ def _lookalikes_in_like(context: PlanContext) -> dict[str, list[Path]]:
     return _lookalikes(target, free, weights.template_shapes(target))
 
 
-def _lookalikes(side: StateSections, paths: Iterable[Path], shapes: Mapping[str, Shape]) -> dict[str, list[Path]]:
+def _lookalikes(side: StateSections, paths: Iterable[KeyPath], shapes: Mapping[str, Shape]) -> dict[str, list[KeyPath]]:
     """The tensors that have one of the model's names and its shape, by the place of the tree that they are in."""
-    found: dict[str, list[Path]] = {}
+    found: dict[str, list[KeyPath]] = {}
     for path in paths:
         leaf = side.leaves[path]
         if not isinstance(leaf, LazyTensor) or side.in_optimizer(path):
@@ -127,7 +127,7 @@ def _lookalikes(side: StateSections, paths: Iterable[Path], shapes: Mapping[str,
     return found
 
 
-def _splits(side: StateSections, path: Path) -> Iterator[tuple[str, str]]:
+def _splits(side: StateSections, path: KeyPath) -> Iterator[tuple[str, str]]:
     """Each way to read `path` as a place, spelled as in Sections, and a name there. The longest name comes first."""
     keys = [str(key) for key in side.bare(path)]
     for depth, key in enumerate(keys):
@@ -150,11 +150,11 @@ def _listing(context: PlanContext, partners: Mapping[str, str]) -> str:
     return f"Sections(copies=[{', '.join(pairs)}])"
 
 
-def _name_by_shapes(context: PlanContext, paths: Iterable[Path]) -> None:
+def _name_by_shapes(context: PlanContext, paths: Iterable[KeyPath]) -> None:
     """Some trainers keep their average as a list, which has the model's shapes and none of its names."""
     rearranged = set(_source_shapes(filter(_rearranges, context.moves)).values())
     depth = max(len(context.source.root), 1)
-    branches: dict[Path, set[Shape]] = {}
+    branches: dict[KeyPath, set[Shape]] = {}
     for path in paths:
         branches.setdefault(path[:depth], set()).add(context.source.leaves[path].shape)
     for branch, shapes in branches.items():

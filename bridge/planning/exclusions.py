@@ -6,7 +6,7 @@ from typing import Any
 
 from bridge.core.globs import glob_for, matches
 from bridge.core.text import folded_lines, listed
-from bridge.core.tree import Path, dotted, is_empty
+from bridge.core.tree import KeyPath, dotted, is_empty
 from bridge.planning.attempts import sides
 from bridge.planning.builder import PlanBuilder
 from bridge.planning.context import PlanContext
@@ -39,7 +39,7 @@ def relaxed(context: PlanContext, unexcluded: Any) -> Request | None:
     return replace(request, like=like, rules=Rules([*request.rules, *skips]))
 
 
-def _is_open(context: PlanContext, path: Path) -> bool:
+def _is_open(context: PlanContext, path: KeyPath) -> bool:
     assert context.target
     return path not in context.builder.sources and not is_empty(context.target.leaves[path])
 
@@ -50,7 +50,7 @@ def _reading_like(side: StateSections, tree: Any, request: Request) -> StateSect
     return next(alike, detect_sections[0])
 
 
-def _owners(paths: Iterable[Path], side: StateSections) -> set[str]:
+def _owners(paths: Iterable[KeyPath], side: StateSections) -> set[str]:
     """The parameters that have a slot among `paths`. A slot's path holds its parameter's name."""
     names = {name.replace("/", "."): name for name in side.model}
     owners = set()
@@ -63,8 +63,8 @@ def _owners(paths: Iterable[Path], side: StateSections) -> set[str]:
 
 
 def counterparts(
-    paths: Collection[Path], side: StateSections, other: StateSections, matcher: Matcher | None
-) -> set[Path]:
+    paths: Collection[KeyPath], side: StateSections, other: StateSections, matcher: Matcher | None
+) -> set[KeyPath]:
     """The entries of `other` that those of `side` at `paths` go to: by `matcher` in a model, and else by name."""
     ruled = side.names() if matcher else {}
     spellings = {dotted(side.bare(path)) for path in paths if path not in ruled}

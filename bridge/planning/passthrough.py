@@ -5,7 +5,7 @@ from typing import Any
 
 from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Index, Path, branch, children, dotted, is_empty, rebuild
+from bridge.core.tree import Index, KeyPath, branch, children, dotted, is_empty, rebuild
 from bridge.core.values import Refused
 from bridge.planning.builder import has_value
 from bridge.planning.context import MappedTensor, PlanContext
@@ -16,7 +16,7 @@ from bridge.rules.statements import Skip
 from bridge.rules.suggestions import Neighbours, one_sided
 
 
-def _spellings(side: StateSections, path: Path) -> list[object]:
+def _spellings(side: StateSections, path: KeyPath) -> list[object]:
     """How a path may be matched, strictest first. A dotted name matches a nested path."""
     return [tuple(map(str, path)), *(".".join(map(str, form)) for form in (path, side.bare(path)))]
 
@@ -31,7 +31,7 @@ def pass_through(context: PlanContext) -> None:
         if context.leave(path, *filter(None, [in_model.get(path)])) or isinstance(leaf, Refused):
             continue
         if context.target is None:
-            place: Path | None = context.relocated(path)
+            place: KeyPath | None = context.relocated(path)
         else:
             place = next((places[spelling] for spelling in _spellings(source, path) if spelling in places), None)
             place = _new_slot(context, path) if place is None else place
@@ -48,9 +48,9 @@ def pass_through(context: PlanContext) -> None:
             builder.put(place, leaf, source.name(path))
 
 
-def _open_places(context: PlanContext) -> dict[object, Path]:
+def _open_places(context: PlanContext) -> dict[object, KeyPath]:
     """The entries of `like` that a source entry may fill, by each of their spellings."""
-    places: dict[object, Path] = {}
+    places: dict[object, KeyPath] = {}
     if target := context.target:
         in_model = target.names()
         for path, wanted in context.builder.open_places():
@@ -60,7 +60,7 @@ def _open_places(context: PlanContext) -> dict[object, Path]:
     return places
 
 
-def _new_slot(context: PlanContext, path: Path) -> Path | None:
+def _new_slot(context: PlanContext, path: KeyPath) -> KeyPath | None:
     """A slot's own path, if `like` has its optimizer there, with no state for its parameter yet."""
     source, target, root = context.source, context.target, path[:-3]
     assert target
@@ -73,7 +73,7 @@ def _new_slot(context: PlanContext, path: Path) -> Path | None:
     return path
 
 
-def _without_place(context: PlanContext, path: Path, in_model: bool, unfilled: Neighbours) -> None:
+def _without_place(context: PlanContext, path: KeyPath, in_model: bool, unfilled: Neighbours) -> None:
     """The model's and the optimizer's tensors are refused. All else is reported, and kept in bridge.json."""
     source, target, builder = context.source, context.target, context.builder
     assert target
@@ -109,7 +109,7 @@ def with_source_lists(like: Any, source: StateSections) -> Any:
     def is_plain(node: Any) -> bool:
         return type(node) in (list, tuple) and not any(isinstance(item, LazyTensor | Mapping) for item in node)
 
-    def visit(path: Path, node: Any) -> Any:
+    def visit(path: KeyPath, node: Any) -> Any:
         if is_plain(node) and is_plain(theirs := given.get(dotted(path))) and theirs is not None:
             return node if len(theirs) == len(node) else type(node)(theirs)
         pairs = children(node)

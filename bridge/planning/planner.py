@@ -11,7 +11,7 @@ from bridge.core import dtypes
 from bridge.core.remedies import excluding, option
 from bridge.core.tensor import AbstractTensor, LazyTensor
 from bridge.core.text import folded_lines, listed
-from bridge.core.tree import DROP, Path, dotted, flatten, is_empty, nest, walk
+from bridge.core.tree import DROP, KeyPath, dotted, flatten, is_empty, nest, walk
 from bridge.core.values import Refused
 from bridge.optimizers.algorithms import BOOKKEEPING
 from bridge.planning import exclusions
@@ -31,18 +31,18 @@ class Planned:
     tree: Any
     entries: list[Entry]
     notes: list[str]
-    targets: Mapping[Path, Any] = field(default_factory=dict)  # what `like` has at each path of the tree
+    targets: Mapping[KeyPath, Any] = field(default_factory=dict)  # what `like` has at each path of the tree
     origin: Provenance | None = None
     remarks: Sequence[str] = ()  # what the user asked for, and needs no warning of
     count: int | None = None  # the optimizer's steps
-    sources: Mapping[Path, Sequence[Path]] = field(default_factory=dict)  # the source's entries behind each path
+    sources: Mapping[KeyPath, Sequence[KeyPath]] = field(default_factory=dict)  # the source's entries behind each path
 
     @property
     def tensors(self) -> dict[str, LazyTensor]:
         """The tree's tensors, by dotted name."""
         return {dotted(path): leaf for path, leaf in flatten(self.tree).items() if isinstance(leaf, LazyTensor)}
 
-    def remedy(self, path: Path) -> str:
+    def remedy(self, path: KeyPath) -> str:
         """How to do without the entry at `path`. Selection goes by the source's names, and not the destination's."""
         if path not in self.sources:
             return "Take it out of like." if path in self.targets else f"Leave it out with {excluding(dotted(path))}."
@@ -159,7 +159,7 @@ def _result(context: PlanContext) -> Any:
         return nest(values)
     template_side = context.target or context.source
 
-    def fill(path: Path, leaf: Any) -> Any:
+    def fill(path: KeyPath, leaf: Any) -> Any:
         value = values.get(path, DROP)
         return copy.copy(value) if is_empty(value) else value
 
@@ -177,7 +177,7 @@ def _origin(context: PlanContext) -> Provenance:
     request, builder = context.request, context.builder
     outlines: dict[LazyTensor, LazyTensor] = {}
 
-    def outline(path: Path, leaf: Any) -> Any:
+    def outline(path: KeyPath, leaf: Any) -> Any:
         if isinstance(leaf, Refused) or (path in context.skipped and not isinstance(leaf, LazyTensor)):
             return DROP
         if not isinstance(leaf, LazyTensor) or path in builder.remembered:

@@ -7,7 +7,7 @@ from typing import Any
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import excluding, option
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Path, branch, children, dotted, flatten, slashed
+from bridge.core.tree import KeyPath, branch, children, dotted, flatten, slashed
 from bridge.core.values import Refused
 from bridge.rules.statements import Sections
 
@@ -22,44 +22,44 @@ class StateSections:
 
     tree: Any
     separator: str
-    leaves: dict[Path, Any]
-    root: Path = ()
+    leaves: dict[KeyPath, Any]
+    root: KeyPath = ()
     collections: bool = False
-    model: dict[str, Path] = field(default_factory=dict)
-    torch_optimizers: list[Path] = field(default_factory=list)
-    optax: Path | None = None
-    boxed: set[Path] = field(default_factory=set)  # the leaves under NNX's or Linen's `value`
+    model: dict[str, KeyPath] = field(default_factory=dict)
+    torch_optimizers: list[KeyPath] = field(default_factory=list)
+    optax: KeyPath | None = None
+    boxed: set[KeyPath] = field(default_factory=set)  # the leaves under NNX's or Linen's `value`
     copies: dict[tuple[str, str], "StateSections"] = field(
         default_factory=dict
     )  # those of Sections that it has, as models
 
-    def names(self) -> dict[Path, str]:
+    def names(self) -> dict[KeyPath, str]:
         """What rules call each tensor of the model and of its copies."""
         return {path: name for side in (self, *self.copies.values()) for name, path in side.model.items()}
 
-    def bare(self, path: Path) -> Path:
+    def bare(self, path: KeyPath) -> KeyPath:
         return path[:-1] if path in self.boxed else path
 
-    def name(self, path: Path) -> str:
+    def name(self, path: KeyPath) -> str:
         return self.separator.join(map(str, self.bare(path)))
 
-    def is_optax_step(self, path: Path) -> bool:
+    def is_optax_step(self, path: KeyPath) -> bool:
         """Whether this is the step of a TrainState or an nnx.Optimizer, which lies beside the optimizer's state."""
         return self.optax is not None and self.bare(path) == (*self.optax[:-1], "step")
 
-    def in_optimizer(self, path: Path) -> bool:
+    def in_optimizer(self, path: KeyPath) -> bool:
         roots = [*self.torch_optimizers, *([] if self.optax is None else [self.optax])]
         return any(path[: len(root)] == root for root in roots)
 
 
-def _nodes(tree: Any, depth: int, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _nodes(tree: Any, depth: int, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     if isinstance(tree, Mapping) or children(tree):
         yield path, tree
         for key, child in (children(tree) or ()) if depth else ():
             yield from _nodes(child, depth - 1, (*path, key))
 
 
-def _is_torch_optimizer(path: Path, node: Any) -> bool:
+def _is_torch_optimizer(path: KeyPath, node: Any) -> bool:
     if not isinstance(node, Mapping):
         return False
     named = any(key in _OPTIMIZER_KEYS for key in path[-2:]) and "opt_state" not in node
@@ -67,11 +67,11 @@ def _is_torch_optimizer(path: Path, node: Any) -> bool:
     return "param_groups" in heads or (named and heads == {"state"})
 
 
-def segments(text: str) -> Path:
+def segments(text: str) -> KeyPath:
     return tuple(filter(None, text.split("/")))
 
 
-def root_and_prefix(text: str) -> tuple[Path, str]:
+def root_and_prefix(text: str) -> tuple[KeyPath, str]:
     """A section's path. A last step that ends in a dot is no key, but the prefix of the keys there."""
     steps = segments(text)
     if steps and steps[-1].endswith("."):
@@ -79,9 +79,9 @@ def root_and_prefix(text: str) -> tuple[Path, str]:
     return steps, ""
 
 
-def _find(tree: Any, steps: Path) -> Path | None:
+def _find(tree: Any, steps: KeyPath) -> KeyPath | None:
     """The path whose keys are spelled as `steps`, if there is one."""
-    path: Path = ()
+    path: KeyPath = ()
     for step in steps:
         keys = {str(key): key for key, _ in children(branch(tree, path)) or ()}
         if step not in keys:
@@ -90,8 +90,8 @@ def _find(tree: Any, steps: Path) -> Path | None:
     return path
 
 
-def _locate(tree: Any, text: str, field: str) -> Path:
-    path: Path = ()
+def _locate(tree: Any, text: str, field: str) -> KeyPath:
+    path: KeyPath = ()
     for step in segments(text):
         keys = {str(key): key for key, _ in children(branch(tree, path)) or ()}
         if step not in keys:
@@ -100,7 +100,7 @@ def _locate(tree: Any, text: str, field: str) -> Path:
     return path
 
 
-def _has(tree: Any, path: Path, key: str) -> bool:
+def _has(tree: Any, path: KeyPath, key: str) -> bool:
     return any(name == key and children(child) for name, child in children(branch(tree, path)) or ())
 
 
@@ -155,7 +155,7 @@ def detect_sections(
     return sides
 
 
-def _under(side: StateSections, text: str) -> list[Path]:
+def _under(side: StateSections, text: str) -> list[KeyPath]:
     """The entries of the section that `text` spells."""
     steps, prefix = root_and_prefix(text)
     root = _find(side.tree, steps)
@@ -166,7 +166,7 @@ def _under(side: StateSections, text: str) -> list[Path]:
 
 
 def _copy(
-    side: StateSections, text: str, paths: Sequence[Path], collections: set[str], takes: Callable[[str], bool]
+    side: StateSections, text: str, paths: Sequence[KeyPath], collections: set[str], takes: Callable[[str], bool]
 ) -> StateSections:
     """A reading in which the entries at `paths` are the model. Of Linen's variables, it may hold only the params."""
     steps, prefix = root_and_prefix(text)
@@ -180,8 +180,12 @@ def _copy(
 
 
 def _roots(
-    tree: Any, leaves: Mapping[Path, Any], optimizers: Sequence[Path], optax: Sequence[Path], subtree: str | None
-) -> list[Path]:
+    tree: Any,
+    leaves: Mapping[KeyPath, Any],
+    optimizers: Sequence[KeyPath],
+    optax: Sequence[KeyPath],
+    subtree: str | None,
+) -> list[KeyPath]:
     holders = list(dict.fromkeys([*(path[:-1] for path in optax), (), *([("app",)] * _has(tree, (), "app"))]))
     for holder in holders:
         if optax and _has(tree, holder, "params"):
@@ -206,7 +210,7 @@ def _roots(
     return [()]
 
 
-def _collection_readings(tree: Any, root: Path, trained: bool, stated: bool) -> list[tuple[Path, bool]]:
+def _collection_readings(tree: Any, root: KeyPath, trained: bool, stated: bool) -> list[tuple[KeyPath, bool]]:
     if not _has(tree, root, "params"):
         return [(root[:-1], True)] if stated and root[-1:] == ("params",) else [(root, False)]
     if _has(tree, (*root, "params"), "params"):  # a TrainState whose params are all the variables, as in MaxText
@@ -215,7 +219,7 @@ def _collection_readings(tree: Any, root: Path, trained: bool, stated: bool) -> 
 
 
 def _name_model(
-    side: StateSections, paths: Collection[Path], collections: set[str], takes: Callable[[str], bool]
+    side: StateSections, paths: Collection[KeyPath], collections: set[str], takes: Callable[[str], bool]
 ) -> None:
     for path in paths:
         leaf = side.leaves[path]

@@ -7,7 +7,7 @@ from typing import Any
 from bridge.core.errors import BridgeError, Problems, nearest
 from bridge.core.globs import glob_for, matches
 from bridge.core.remedies import excluding, option
-from bridge.core.tree import DROP, Path, children, dotted, flatten, walk
+from bridge.core.tree import DROP, KeyPath, children, dotted, flatten, walk
 from bridge.core.values import Refused
 
 
@@ -15,7 +15,7 @@ def globs(given: str | Iterable[str] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
 
 
-def without(tree: Any, paths: Collection[Path]) -> Any:
+def without(tree: Any, paths: Collection[KeyPath]) -> Any:
     return walk(lambda path, leaf: DROP if path in paths else leaf, tree)
 
 
@@ -63,12 +63,12 @@ class Selection:
     def apply(self, tree: Any, elsewhere: Iterable[str] = ()) -> tuple[Any, dict[str, Any], list[str]]:
         """The selected tree, the entries that were left out, and notes. `exclude` may also mean names `elsewhere`."""
         everything = {dotted(path): leaf for path, leaf in flatten(tree).items()}
-        prefix: Path = ()
+        prefix: KeyPath = ()
         if self._prefix:
             tree, prefix = _descend(tree, self._prefix, list(everything))
         kept: set[str] = set()
 
-        def choose(path: Path, leaf: Any) -> Any:
+        def choose(path: KeyPath, leaf: Any) -> Any:
             if not self.wants(name := dotted((*prefix, *path))):
                 return DROP
             kept.add(name)
@@ -87,7 +87,7 @@ class Selection:
         left = {name: leaf for name, leaf in everything.items() if name not in kept}
         return tree, left, notes
 
-    def check(self, tree: Any, problems: Problems, ignore: Iterable[Path] = ()) -> None:
+    def check(self, tree: Any, problems: Problems, ignore: Iterable[KeyPath] = ()) -> None:
         """Name each selected entry that cannot be converted, with the option that gets past it."""
         ignored = set(ignore)
         for path, leaf in flatten(tree).items():
@@ -97,7 +97,7 @@ class Selection:
                 problems.add(name or "the checkpoint", f"it {leaf.reason}. {remedy}")
 
 
-def _descend(tree: Any, subtree: str, names: list[str]) -> tuple[Any, Path]:
+def _descend(tree: Any, subtree: str, names: list[str]) -> tuple[Any, KeyPath]:
     """The branch that a dotted or slashed prefix names. Flat keys such as "model.norm.weight" lose it as text."""
     rest, path = subtree, []
     while rest:

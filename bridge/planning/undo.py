@@ -10,7 +10,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.globs import glob_for
 from bridge.core.tensor import AbstractTensor, LazyTensor
 from bridge.core.text import folded_lines
-from bridge.core.tree import DROP, Path, dotted, flatten, is_empty, walk
+from bridge.core.tree import DROP, KeyPath, dotted, flatten, is_empty, walk
 from bridge.planning import exclusions
 from bridge.planning.attempts import sides
 from bridge.planning.planner import Planned, best_attempt, make_plan
@@ -69,7 +69,10 @@ def for_copy(tree: Any, origin: Provenance, copy: Any) -> Provenance | None:
 
 
 def _narrowed(
-    origin: Provenance, sources: Mapping[Path, Sequence[Path]], before: Mapping[Path, Any], after: Mapping[Path, Any]
+    origin: Provenance,
+    sources: Mapping[KeyPath, Sequence[KeyPath]],
+    before: Mapping[KeyPath, Any],
+    after: Mapping[KeyPath, Any],
 ) -> Provenance | None:
     """`origin`, with each entry left out or cast as its `sources` are."""
     left_out = {path for path, leaf in before.items() if not is_empty(leaf) and is_empty(after.get(path))}
@@ -83,7 +86,7 @@ def _narrowed(
         dropped.update(path for path in home.leaves if home.in_optimizer(path) or home.is_optax_step(path))
     recast: dict[LazyTensor, LazyTensor] = {}  # so that tied entries stay tied
 
-    def outline(path: Path, leaf: Any) -> Any:
+    def outline(path: KeyPath, leaf: Any) -> Any:
         if path in dropped:
             return DROP
         if path in sources and isinstance(leaf, LazyTensor) and not home.in_optimizer(path):

@@ -8,7 +8,7 @@ from bridge.core.errors import nearest
 from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines
-from bridge.core.tree import Path, dotted
+from bridge.core.tree import KeyPath, dotted
 from bridge.optimizers import masters
 from bridge.optimizers.algorithms import MASTER
 from bridge.planning.context import MappedTensor, PlanContext
@@ -83,7 +83,7 @@ class Places:
             self.root = () if source.root[-1:] == ("params",) else source.root
         self._collections = {rule.collection for rule in of_kind(context.rules, Rule)} - {None}
 
-    def find(self, name: str) -> Path | None:
+    def find(self, name: str) -> KeyPath | None:
         if self._context.target:
             return self._paths.get(name) or self._paths.get(name.replace("/", "."))
         name = self._prefix + name

@@ -12,7 +12,7 @@ from bridge.core.errors import InvalidType, InvalidValue, warn
 from bridge.core.ranks import Ranks
 from bridge.core.tensor import AbstractTensor
 from bridge.core.text import counted, folded_lines, listed
-from bridge.core.tree import Path, dotted, flatten, labels, walk
+from bridge.core.tree import KeyPath, dotted, flatten, labels, walk
 from bridge.planning.scales import scales_among
 from bridge.pytorch import fsdp1, internals
 from bridge.pytorch.hooks import LoadHooks
@@ -179,7 +179,7 @@ def _examined(state: Mapping[str, Any], ranks: Ranks) -> Any:
 def _broadcast(state: Any, ranks: Ranks) -> Any:
     """The first rank's state, with each tensor as one shard that it holds. The others will get only their boxes."""
 
-    def describe(path: Path, leaf: Any) -> Any:
+    def describe(path: KeyPath, leaf: Any) -> Any:
         if isinstance(leaf, SHARDED) or (torch.is_tensor(leaf) and leaf.is_meta):
             raise InvalidValue(f"{dotted(path)} is sharded or meta, and broadcast_from_rank0 needs whole tensors.")
         return (
@@ -189,7 +189,7 @@ def _broadcast(state: Any, ranks: Ranks) -> Any:
     outline = ranks.run_on_root(lambda: walk(describe, _checked(state)))
     mine = flatten(state) if ranks.rank == 0 else {}
 
-    def held(path: Path, leaf: Any) -> Any:
+    def held(path: KeyPath, leaf: Any) -> Any:
         if not torch.is_tensor(leaf) or not leaf.dim():
             return leaf
         box = Box.whole(leaf.shape)

@@ -10,8 +10,9 @@ from torch.nn.parameter import is_lazy
 from bridge.core.box import Box
 from bridge.core.distributed import DistributedTensor
 from bridge.core.ranks import Ranks
+from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Path, labels
+from bridge.core.tree import KeyPath, labels
 from bridge.core.values import Refused
 from bridge.pytorch import internals
 from bridge.pytorch.shards import SHARDED, Shards, collect_shards
@@ -74,7 +75,7 @@ def ties(tensors: Mapping[str, Any], ranks: Ranks) -> dict[str, str]:
     return {name: held.get(name, name) for name in tensors}
 
 
-def lazy_tensors(tensors: Mapping[Path, Any], ranks: Ranks) -> dict[Path, Any]:
+def lazy_tensors(tensors: Mapping[KeyPath, Any], ranks: Ranks) -> dict[KeyPath, Any]:
     """Collective over `ranks`."""
     names = labels(tensors)
     named = {names[path]: tensor for path, tensor in tensors.items()}
@@ -112,5 +113,5 @@ def _lazy(tensor: Any, shards: Shards | None) -> LazyTensor | Refused:
         dtype = numpy_dtype(tensor.dtype)
         assert dtype is not None
         lazy = TorchTensor(tensor.wait() if hasattr(tensor, "wait") else tensor, dtype)
-    lazy.role = "parameter" if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad else "tensor"
+    lazy.role = Role.PARAMETER if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad else Role.TENSOR
     return lazy

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from bridge.core.errors import Problems, warn
 from bridge.core.ranks import Ranks
 from bridge.core.text import folded_lines, listed
-from bridge.core.tree import Path, dotted, flatten
+from bridge.core.tree import KeyPath, dotted, flatten
 from bridge.pytorch import internals, names
 from bridge.pytorch.reshard import Place
 from bridge.pytorch.shards import SHARDED
@@ -59,8 +59,8 @@ def warn_of_lost_ties(like: Any, result: Any, ranks: Ranks) -> None:
         )
 
 
-def _lost_ties(like: Mapping[Path, Any], result: Mapping[Path, Any]) -> list[str]:
-    firsts: dict[object, Path] = {}
+def _lost_ties(like: Mapping[KeyPath, Any], result: Mapping[KeyPath, Any]) -> list[str]:
+    firsts: dict[object, KeyPath] = {}
     pairs = []
     for path, template in like.items():
         if not (torch.is_tensor(template) and torch.is_tensor(result.get(path))):

@@ -12,6 +12,7 @@ from bridge.core.box import Box, Shape
 from bridge.core.elementwise import cast
 from bridge.core.errors import BridgeError, warn
 from bridge.core.executor import Block, Progress, Target
+from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor
 from bridge.pytrees.source import box_of
 
@@ -75,8 +76,8 @@ def assemble(tensor: LazyTensor, sharding: Any, shards: Sequence[jax.Array]) -> 
     return jax.make_array_from_single_device_arrays(tensor.shape, sharding, list(shards), dtype=tensor.dtype)
 
 
-def in_role(array: jax.Array, role: str) -> jax.Array:
-    return jax.random.wrap_key_data(array, impl=role[4:]) if role.startswith("key:") else array
+def in_role(array: jax.Array, role: Role) -> jax.Array:
+    return jax.random.wrap_key_data(array, impl=role.key_impl) if role.is_key else array
 
 
 def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:

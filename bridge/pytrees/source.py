@@ -11,6 +11,7 @@ from bridge.core import dtypes
 from bridge.core.box import Box
 from bridge.core.copy import copy_into
 from bridge.core.distributed import DistributedTensor
+from bridge.core.roles import Role
 from bridge.core.tensor import AbstractTensor, LazyTensor
 from bridge.core.values import Refused
 
@@ -51,15 +52,15 @@ class JaxArray(DistributedTensor):
         super().__init__(
             array.shape, array.dtype, holders, lambda box: _Shard(self.local[box]) if box in self.local else None
         )
-        self.array, self.spread = array, len(self.local) < len(holders)
+        self.array, self.is_distributed = array, len(self.local) < len(holders)
 
 
 def lazy(leaf: Any) -> Any:
     """A typed PRNG key becomes its data, in the role of a key."""
-    data, role = leaf, "tensor"
+    data, role = leaf, Role.TENSOR
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         kind = str(leaf.dtype)[4:-1]
-        role = f"key:{_KEY_KINDS.get(kind, kind)}"
+        role = Role.prng_key(_KEY_KINDS.get(kind, kind))
         data = (
             jax.random.key_data(leaf)
             if isinstance(leaf, jax.Array)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from bridge.core.tree import Index, Path, children, flatten, is_instance, walk
+from bridge.core.tree import Index, KeyPath, children, flatten, is_instance, walk
 
 
 def _is_graph(node: Any) -> bool:
@@ -20,14 +20,14 @@ def _key(key: Any) -> Any:
     return key.name if isinstance(key, jax.tree_util.GetAttrKey) else key.key
 
 
-def path_of(keys: tuple) -> Path:
+def path_of(keys: tuple) -> KeyPath:
     return tuple(map(_key, keys))
 
 
 def plain(tree: Any) -> Any:
     """Dicts, lists and tuples only. Other nodes, such as a TrainState or a Variable, become dicts of their children."""
 
-    def opened(_: Path, node: Any) -> Any:
+    def opened(_: KeyPath, node: Any) -> Any:
         if _is_graph(node):
             return plain(sys.modules["flax.nnx"].state(node))
         if children(node) is not None or node is None or jax.tree_util.all_leaves([node]):
@@ -44,7 +44,7 @@ def plain(tree: Any) -> Any:
     return walk(opened, tree)
 
 
-def refill(like: Any, values: Mapping[Path, Any], at: Path = ()) -> Any:
+def refill(like: Any, values: Mapping[KeyPath, Any], at: KeyPath = ()) -> Any:
     """A new `like`, with `values` at their paths in `plain(like)`. Other leaves are its own."""
 
     def fill(keys: tuple, leaf: Any) -> Any:
@@ -58,12 +58,12 @@ def refill(like: Any, values: Mapping[Path, Any], at: Path = ()) -> Any:
     return jax.tree_util.tree_map_with_path(fill, like, is_leaf=_is_graph)
 
 
-def aliases(like: Any) -> dict[Path, Path]:
+def aliases(like: Any) -> dict[KeyPath, KeyPath]:
     """The paths of `plain(like)` that `refill` passes over, each with the path that fills its variable instead.
 
     An `nnx.Dict` is opened as any mapping is, so a variable that its items share has a path in each.
     """
-    found: dict[Path, Path] = {}
+    found: dict[KeyPath, KeyPath] = {}
     for keys, node in jax.tree_util.tree_leaves_with_path(like, is_leaf=_is_graph):
         if _is_graph(node) and isinstance(node, Mapping):
             at = path_of(keys)
@@ -71,10 +71,10 @@ def aliases(like: Any) -> dict[Path, Path]:
     return found
 
 
-def _aliases_in(graph: Any) -> dict[Path, Path]:
+def _aliases_in(graph: Any) -> dict[KeyPath, KeyPath]:
     nnx = sys.modules["flax.nnx"]
     owners = {id(variable): path for path, variable in nnx.to_flat_state(nnx.state(graph))}
-    found: dict[Path, Path] = {}
+    found: dict[KeyPath, KeyPath] = {}
     for at, item in flatten(graph).items():
         variables = nnx.to_flat_state(nnx.state(item)) if _is_graph(item) else [((), item)]
         for below, variable in variables:

@@ -13,6 +13,7 @@ from zlib_ng import zlib_ng
 from bridge.core.box import Box, Shape
 from bridge.core.dtypes import raw
 from bridge.core.executor import Block, Budget, block_shape
+from bridge.core.roles import Role
 from bridge.core.tensor import AbstractTensor, LazyTensor
 from bridge.core.tree import Index, branch, children, dotted, flatten
 from bridge.core.values import Pickled
@@ -26,7 +27,7 @@ from bridge.storage.regions import write_at, write_region
 
 
 def _is_tensor(node: Any) -> bool:
-    return isinstance(node, LazyTensor) and node.role != "numpy"
+    return isinstance(node, LazyTensor) and node.role != Role.NUMPY
 
 
 def _is_entered(node: Any) -> bool:

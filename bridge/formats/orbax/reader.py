@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.core.errors import Damaged, Unfinished, parsing
+from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Index, dotted, flatten, nest
 from bridge.core.values import Faulty, Refused, entry_or_fault
@@ -206,13 +207,13 @@ def _aggregated(folder: Folder) -> Callable[[str], Any]:
     return find
 
 
-def _random_keys(folder: Folder) -> dict[str, str]:
+def _random_keys(folder: Folder) -> dict[str, Role]:
     """The role of each typed PRNG key."""
     if f"{ARRAYS}/process_0" not in folder:
         return {}
     arrays = [entry["array_metadata"] for entry in read_json(folder[f"{ARRAYS}/process_0"])["array_metadatas"]]
     kinds = {array["param_name"]: (array.get("ext_metadata") or {}).get("random_key_impl") for array in arrays}
-    return {name: f"key:{kind}" for name, kind in kinds.items() if kind}
+    return {name: Role.prng_key(str(kind)) for name, kind in kinds.items() if kind}
 
 
 def _shardings(folder: Folder) -> dict[str, str]:

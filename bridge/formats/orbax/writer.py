@@ -112,11 +112,11 @@ class TreeWriter(Writer):
         }
         shardings = {base64.urlsafe_b64encode(name.encode()).decode(): _ON_ALL_DEVICES for name in self.tensors}
         files = {TREE: json.dumps(metadata).encode(), SHARDINGS: json.dumps(shardings).encode()}
-        if keys := {name: tensor for name, tensor in self.tensors.items() if tensor.role.startswith("key:")}:
+        if keys := {name: tensor for name, tensor in self.tensors.items() if tensor.role.is_key}:
             (path / ARRAYS).mkdir()
             arrays = [
                 {"param_name": name, "write_shape": self.shapes[name], "chunk_shape": self.shapes[name]}
-                | {"ext_metadata": {"random_key_impl": keys[name].role[4:]} if name in keys else None}
+                | {"ext_metadata": {"random_key_impl": keys[name].role.key_impl} if name in keys else None}
                 for name in self.tensors
             ]
             listing = {"array_metadatas": [{"array_metadata": array} for array in arrays]}
@@ -135,7 +135,7 @@ class TreeWriter(Writer):
 def _leaf_metadata(path: tuple, leaf: Any) -> dict[str, Any]:
     if is_empty(leaf):
         kind = "None" if leaf is None else "Dict" if isinstance(leaf, dict) else type(leaf).__name__.capitalize()
-    elif getattr(leaf, "role", "").startswith("key:"):
+    elif isinstance(leaf, LazyTensor) and leaf.role.is_key:
         kind = "jax.Array"
     else:  # so that a restore with no target takes no device's memory
         kind = "np.ndarray" if isinstance(leaf, LazyTensor | np.generic) else "scalar"

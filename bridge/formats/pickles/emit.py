@@ -10,6 +10,7 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.box import c_strides
+from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor
 from bridge.core.values import Pickled
 
@@ -40,7 +41,7 @@ def _tensor(tensor: LazyTensor, key: str) -> Pickled:
         recipe = Pickled("torch._utils._rebuild_tensor_v2", args)
     else:
         recipe = Pickled("torch._utils._rebuild_tensor_v3", (*args, torch_dtype(tensor.dtype)))
-    if tensor.role == "parameter" and tensor.dtype.kind not in "biu":
+    if tensor.role == Role.PARAMETER and tensor.dtype.kind not in "biu":
         return Pickled("torch._utils._rebuild_parameter", (recipe, True, OrderedDict()))
     return recipe
 
@@ -94,7 +95,7 @@ def dumps(tree: Any, storage_key: Callable[[LazyTensor], str] | None = None) -> 
             if value:
                 marked((part for pair in value.items() for part in pair), pickle.SETITEMS)
         elif isinstance(value, LazyTensor):
-            if value.role == "numpy" or storage_key is None:
+            if value.role == Role.NUMPY or storage_key is None:
                 out.extend(_atom(value.load()))
             else:
                 put(_tensor(value, storage_key(value)))

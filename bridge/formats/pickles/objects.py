@@ -13,6 +13,7 @@ from bridge.core import dtypes, limits
 from bridge.core.elementwise import Computed, cast
 from bridge.core.errors import BridgeError, Damaged
 from bridge.core.placements import Cuts, ShardDim
+from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.tree import flatten
 from bridge.core.values import HARMLESS, Faulty, Pickled, Refused, refusal_in
@@ -153,7 +154,7 @@ class Interpreter:
 
     def _parameter(self, record: Record) -> Any:
         tensor = self(record.args[0])
-        return tensor.in_role("parameter") if isinstance(tensor, LazyTensor) and record.args[1] else tensor
+        return tensor.in_role(Role.PARAMETER) if isinstance(tensor, LazyTensor) and record.args[1] else tensor
 
     def _subclass(self, record: Record) -> Any:
         rebuild, kind, args, state = record.args
@@ -187,7 +188,7 @@ class Interpreter:
             return data
         if dtype is None:
             return Refused(f"has the dtype {record.args[1].name}, which JAX lacks")
-        return cast(data, dtype).in_role("tensor")
+        return cast(data, dtype).in_role(Role.TENSOR)
 
     def _shards(self, kind: type[Record], args: tuple, state: Any) -> Any:
         dtype, shape = dtypes.from_torch(args[1].name), tuple(self._size(args[2]))
@@ -222,7 +223,7 @@ class Interpreter:
         if (dtype := _numpy_dtype(kind)) is None:
             return Refused(f"is a NumPy value of dtype {kind.args[0]}, which is not a number")
         array = np.frombuffer(self(data), dtype).reshape(shape, order="F" if order == "F" else "C")
-        return NumpyTensor(array.astype(dtype.newbyteorder("="), copy=False)).in_role("numpy")
+        return NumpyTensor(array.astype(dtype.newbyteorder("="), copy=False)).in_role(Role.NUMPY)
 
     def _numpy_array(self, record: Record) -> Any:
         if record.args[0].name != "numpy.ndarray":

@@ -10,7 +10,7 @@ from bridge.core import dtypes
 from bridge.core.globs import glob_for
 from bridge.core.remedies import option
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Path, dotted
+from bridge.core.tree import KeyPath, dotted
 from bridge.optimizers.algorithms import Algorithm, Setting
 from bridge.planning.optimizer import traces
 from bridge.planning.optimizer.optax_form import PARTITION, OptaxState
@@ -52,7 +52,7 @@ def unknown_notes(state: TorchState) -> list[str]:
     return list(notes)
 
 
-def setting_for(state: OptaxState, bare: Path, algorithm: Algorithm) -> Setting:
+def setting_for(state: OptaxState, bare: KeyPath, algorithm: Algorithm) -> Setting:
     """Where torch keeps an injected hyperparameter. One that Optax has no name for may go by torch's."""
     name = str(bare[-1])
     if name == "decay" and {slot.field for slot in state.scope(bare[:-1])} == {traces.FIELD}:
@@ -60,7 +60,7 @@ def setting_for(state: OptaxState, bare: Path, algorithm: Algorithm) -> Setting:
     return algorithm.hyperparameters.get(name, Setting(name))
 
 
-def is_own(state: OptaxState, bare: Path, algorithm: Algorithm) -> bool:
+def is_own(state: OptaxState, bare: KeyPath, algorithm: Algorithm) -> bool:
     """Whether an injected value is the optimizer's. Other transformations use the same names, as a clipper does eps."""
     if bare[-1] == "learning_rate":
         return True
@@ -71,7 +71,7 @@ def is_own(state: OptaxState, bare: Path, algorithm: Algorithm) -> bool:
     return any(slot.field in fields for slot in state.inside(injection))
 
 
-def doubt_about(state: OptaxState, bare: Path, algorithm: Algorithm, value: float | None) -> str | None:
+def doubt_about(state: OptaxState, bare: KeyPath, algorithm: Algorithm, value: float | None) -> str | None:
     """Why an injected value cannot be taken for torch's setting of that name, if it cannot."""
     if not is_own(state, bare, algorithm):
         return "its transformation does not hold the optimizer's state, so it may mean something else"
@@ -80,7 +80,7 @@ def doubt_about(state: OptaxState, bare: Path, algorithm: Algorithm, value: floa
     return None
 
 
-def decay_note(state: OptaxState, bare: Path, algorithm: Algorithm, group: Mapping[str, Any]) -> str | None:
+def decay_note(state: OptaxState, bare: KeyPath, algorithm: Algorithm, group: Mapping[str, Any]) -> str | None:
     """The warning for an injected weight decay that may act in another way than the group's."""
     stated = group.get("decoupled_weight_decay")
     if stated is False:
@@ -97,7 +97,7 @@ def decay_note(state: OptaxState, bare: Path, algorithm: Algorithm, group: Mappi
     return None
 
 
-def _opens_its_chains(node: Path) -> bool:
+def _opens_its_chains(node: KeyPath) -> bool:
     positions = [str(key) for before, key in pairwise(node) if before != PARTITION]
     return all(position == "0" for position in positions if position.isdecimal())
 

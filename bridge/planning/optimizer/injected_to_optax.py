@@ -7,7 +7,7 @@ from bridge.core import dtypes
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
-from bridge.core.tree import Path
+from bridge.core.tree import KeyPath
 from bridge.optimizers.algorithms import Setting
 from bridge.planning.builder import has_value, number
 from bridge.planning.context import PlanContext
@@ -35,7 +35,7 @@ class FromGroups:
         self._context, self._target, self._state, self._template = context, context.target, state, template
         self._injected: dict[Group, set[Setting]] = {}
 
-    def fill(self, bare: Path, owners: Sequence[str]) -> None:
+    def fill(self, bare: KeyPath, owners: Sequence[str]) -> None:
         """Plan the hyperparameter at `bare`, which serves the torch parameters `owners`."""
         path = self._template.scalars[bare]
         wanted = self._target.leaves[path]
@@ -73,7 +73,7 @@ class FromGroups:
             value = float(value)
         return self._context.builder.put(path, value, None, "derived", note="from param_groups")
 
-    def _in_doubt(self, path: Path, setting: Setting, values: Collection[float | None], doubt: str) -> None:
+    def _in_doubt(self, path: KeyPath, setting: Setting, values: Collection[float | None], doubt: str) -> None:
         wanted = self._target.leaves[path]
         if number(wanted) or any(values):
             theirs = listed(list(dict.fromkeys(map(str, values))))
@@ -84,7 +84,7 @@ class FromGroups:
             add_note(self._context, note)
         return self._context.builder.keep(path, "it may not be torch's setting")
 
-    def _without_setting(self, field: str, path: Path) -> None:
+    def _without_setting(self, field: str, path: KeyPath) -> None:
         builder, wanted, neutral = self._context.builder, self._target.leaves[path], NEUTRAL.get(field)
         if has_value(wanted):
             if field not in INITIAL and (neutral is None or number(wanted) != neutral):

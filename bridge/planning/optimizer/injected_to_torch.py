@@ -5,7 +5,7 @@ from typing import Any
 
 from bridge.core.remedies import option
 from bridge.core.text import listed
-from bridge.core.tree import Index, Path
+from bridge.core.tree import Index, KeyPath
 from bridge.optimizers.algorithms import Algorithm, Setting
 from bridge.planning.builder import number
 from bridge.planning.context import PlanContext
@@ -35,9 +35,9 @@ class IntoGroups:
     ) -> None:
         self._context, self._state, self._template, self._owners = context, state, template, owners
         # What each group is to have for a setting: by the hyperparameter's path, the parameters that it covers.
-        self._claims: dict[tuple[Group, Setting], dict[Path, set[str]]] = {}
+        self._claims: dict[tuple[Group, Setting], dict[KeyPath, set[str]]] = {}
 
-    def plan(self, injected: Iterable[Path], algorithms: Mapping[str, Algorithm]) -> None:
+    def plan(self, injected: Iterable[KeyPath], algorithms: Mapping[str, Algorithm]) -> None:
         for bare in injected:
             self._claim(bare, algorithms)
         for (group, setting), claims in self._claims.items():
@@ -63,13 +63,13 @@ class IntoGroups:
                 )
                 add_note(self._context, note)
 
-    def _leaf(self, bare: Path) -> Any:
+    def _leaf(self, bare: KeyPath) -> Any:
         return self._context.source.leaves[self._state.scalars[bare]]
 
-    def _name(self, bare: Path) -> str:
+    def _name(self, bare: KeyPath) -> str:
         return self._context.source.name(self._state.scalars[bare])
 
-    def _value(self, bare: Path) -> Any:
+    def _value(self, bare: KeyPath) -> Any:
         """The shortest number that the leaf holds, so that float32's 0.95 is 0.95."""
         leaf = self._leaf(bare)
         value = number(leaf)
@@ -78,15 +78,15 @@ class IntoGroups:
         candidates = (float(f"{value:.{digits}g}") for digits in range(1, 10))
         return next((candidate for candidate in candidates if rounded(candidate, leaf) == value), value)
 
-    def _agrees(self, bare: Path, group: Group, setting: Setting) -> bool:
+    def _agrees(self, bare: KeyPath, group: Group, setting: Setting) -> bool:
         theirs, leaf = setting.read(group.values), self._leaf(bare)
         return theirs is not None and rounded(theirs, leaf) == number(leaf)
 
-    def _shown(self, bare: Path) -> str:
+    def _shown(self, bare: KeyPath) -> str:
         value = self._value(bare)
         return self._name(bare) if value is None else f"{self._name(bare)} ({value})"
 
-    def _members(self, bare: Path, algorithms: Mapping[str, Algorithm]) -> dict[Group | None, list[str]]:
+    def _members(self, bare: KeyPath, algorithms: Mapping[str, Algorithm]) -> dict[Group | None, list[str]]:
         """The parameters that an injected value serves, by their groups."""
         covered = {slot.name for slot in self._state.scope(bare[:-1])}
         if covered:
@@ -98,7 +98,7 @@ class IntoGroups:
             members.setdefault(self._template.parameters[name].group, []).append(name)
         return members
 
-    def _claim(self, bare: Path, algorithms: Mapping[str, Algorithm]) -> None:
+    def _claim(self, bare: KeyPath, algorithms: Mapping[str, Algorithm]) -> None:
         value = self._value(bare)
         if bare[-1] in INITIAL or (bare[-1] in NEUTRAL and value == NEUTRAL[bare[-1]]):
             return
@@ -124,7 +124,7 @@ class IntoGroups:
                 "its own. Set it in like's groups.",
             )
 
-    def _note_doubt(self, bare: Path, group: Group, setting: Setting, doubt: str) -> None:
+    def _note_doubt(self, bare: KeyPath, group: Group, setting: Setting, doubt: str) -> None:
         if self._value(bare) or setting.read(group.values):
             note = (
                 f"{self._shown(bare)} was not carried over to torch's {setting.key}: {doubt}. If they are the same "
@@ -132,7 +132,7 @@ class IntoGroups:
             )
             add_note(self._context, note)
 
-    def _settle(self, group: Group, setting: Setting, claims: Mapping[Path, set[str]]) -> None:
+    def _settle(self, group: Group, setting: Setting, claims: Mapping[KeyPath, set[str]]) -> None:
         bare = next(iter(claims))
         if setting == RATE and (self._context.request.lr is not None or self._state.scheduled):
             return
@@ -169,7 +169,7 @@ class IntoGroups:
         else:
             self._write(group, setting, bare)
 
-    def _is_exempt(self, group: Group, bare: Path) -> bool:
+    def _is_exempt(self, group: Group, bare: KeyPath) -> bool:
         """Whether a group is one that like keeps free of the weight decay that its others have."""
         others = [other for (other, setting), claims in self._claims.items() if setting == DECAY and bare in claims]
         decays = [other.values[DECAY.key] for other in others]
@@ -185,7 +185,7 @@ class IntoGroups:
             )
         return False
 
-    def _write(self, group: Group, setting: Setting, bare: Path) -> None:
+    def _write(self, group: Group, setting: Setting, bare: KeyPath) -> None:
         context = self._context
         assert context.target
         for path in group.paths[setting.key]:

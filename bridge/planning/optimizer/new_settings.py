@@ -1,13 +1,13 @@
 """What a scheduler has noted in the source's groups, such as `initial_lr`, and a fresh optimizer's groups lack."""
 
-from bridge.core.tree import Path
+from bridge.core.tree import KeyPath
 from bridge.optimizers.algorithms import SCHEDULER_KEYS
 from bridge.planning.context import PlanContext
 
 _KEYS = (*SCHEDULER_KEYS, "base_momentum", "max_momentum")
 
 
-def new_setting(context: PlanContext, path: Path) -> Path | None:
+def new_setting(context: PlanContext, path: KeyPath) -> KeyPath | None:
     """Such a setting's own path, if `like` has its group there."""
     source, target = context.source, context.target
     assert target

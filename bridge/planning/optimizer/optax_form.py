@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from bridge.core.tree import Path, branch, children, is_empty, slashed
+from bridge.core.tree import KeyPath, branch, children, is_empty, slashed
 from bridge.optimizers.algorithms import FIELDS
 from bridge.planning.sections import StateSections
 
@@ -14,8 +14,8 @@ COUNTS = ("count", "steps", "gradient_step")
 
 
 class OptaxSlot(NamedTuple):
-    path: Path
-    node: Path  # of the state that has this field
+    path: KeyPath
+    node: KeyPath  # of the state that has this field
     field: str
     name: str  # of the parameter
 
@@ -23,12 +23,14 @@ class OptaxSlot(NamedTuple):
 @dataclass
 class OptaxState:
     slots: list[OptaxSlot] = field(default_factory=list)
-    scalars: dict[Path, Path] = field(default_factory=dict)  # every other leaf: its path, by its path without `value`
-    masked: set[Path] = field(default_factory=set)  # the states that have a slot with no parameter in it
-    masks: set[Path] = field(default_factory=set)  # the masked transformations that have no state
-    step: Path | None = None  # of a TrainState or an nnx.Optimizer
+    scalars: dict[KeyPath, KeyPath] = field(
+        default_factory=dict
+    )  # every other leaf: its path, by its path without `value`
+    masked: set[KeyPath] = field(default_factory=set)  # the states that have a slot with no parameter in it
+    masks: set[KeyPath] = field(default_factory=set)  # the masked transformations that have no state
+    step: KeyPath | None = None  # of a TrainState or an nnx.Optimizer
 
-    def scope(self, node: Path) -> list[OptaxSlot]:
+    def scope(self, node: KeyPath) -> list[OptaxSlot]:
         """The slots in the innermost state around `node` that has any, within its branch of a partition."""
         for depth in range(len(node), -1, -1):
             if found := [slot for slot in self.slots if slot.node[:depth] == node[:depth]]:
@@ -37,26 +39,26 @@ class OptaxState:
                 break
         return []
 
-    def inside(self, node: Path) -> list[OptaxSlot]:
+    def inside(self, node: KeyPath) -> list[OptaxSlot]:
         return [slot for slot in self.slots if slot.node[: len(node)] == node]
 
-    def is_in_branch(self, path: Path) -> bool:
+    def is_in_branch(self, path: KeyPath) -> bool:
         return PARTITION in path
 
-    def has_mask(self, node: Path) -> bool:
+    def has_mask(self, node: KeyPath) -> bool:
         """Whether a masked transformation with no state, such as a masked weight decay, shows inside `node`."""
         return any(mask[: len(node)] == node and len(mask) > len(node) for mask in self.masks)
 
     @property
-    def injected(self) -> list[Path]:
+    def injected(self) -> list[KeyPath]:
         """The hyperparameters of `optax.inject_hyperparams`."""
         return [path for path in self.scalars if path[-2:-1] == (INJECTED,)]
 
-    def is_scheduled(self, hyperparameter: Path) -> bool:
+    def is_scheduled(self, hyperparameter: KeyPath) -> bool:
         return (*hyperparameter[:-2], "hyperparams_states", hyperparameter[-1], "count") in self.scalars
 
     @property
-    def schedules(self) -> list[Path]:
+    def schedules(self) -> list[KeyPath]:
         """The counts that have no slots beside them, as a schedule's has none."""
         nodes = {slot.node for slot in self.slots} | self.masked | {path[:-2] for path in self.injected}
         return [path for path in self.scalars if path[-1] == "count" and path[:-1] not in nodes]
@@ -105,7 +107,7 @@ def read(side: StateSections) -> OptaxState:
     return state
 
 
-def _names(*paths: Path) -> list[str]:
+def _names(*paths: KeyPath) -> list[str]:
     """What the rules may call a parameter, likeliest first: without its box and its collection."""
     full, bare = paths
     return [

@@ -10,7 +10,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
-from bridge.core.tree import Path, branch, dotted, flatten, is_empty
+from bridge.core.tree import KeyPath, branch, dotted, flatten, is_empty
 from bridge.planning.context import MappedTensor, PlanContext
 from bridge.planning.optimizer import torch_form
 from bridge.planning.optimizer.torch_form import MEMBERSHIP, Group, TorchState, unwrapped
@@ -38,7 +38,7 @@ def without_membership(source: StateSections, like: StateSections, given_names: 
     return replace(source, leaves=leaves)
 
 
-def _is_membership(side: StateSections, path: Path) -> bool:
+def _is_membership(side: StateSections, path: KeyPath) -> bool:
     return side.in_optimizer(path) and any(key in MEMBERSHIP for key in path[-2:])
 
 
@@ -149,7 +149,7 @@ def _place_slots(
             builder.used.add(path)
 
 
-def _without_place(context: PlanContext, path: Path, fault: str) -> None:
+def _without_place(context: PlanContext, path: KeyPath, fault: str) -> None:
     builder, name = context.builder, context.source.name(path)
     if context.request.partial:
         builder.drop(path, name, context.source.leaves[path], "stored", "like has no place for it")
@@ -159,7 +159,7 @@ def _without_place(context: PlanContext, path: Path, fault: str) -> None:
         builder.problems.add(name, f"{fault} Leave it out with {excluding(dotted(path))}.")
 
 
-def _copy(context: PlanContext, path: Path, place: Path, parameter: str = "") -> None:
+def _copy(context: PlanContext, path: KeyPath, place: KeyPath, parameter: str = "") -> None:
     leaf, builder = context.source.leaves[path], context.builder
     if isinstance(leaf, LazyTensor):
         moved = MappedTensor(leaf, [], leaf.dtype)
@@ -212,7 +212,7 @@ def place_groups(
                 builder.drop(path, source.name(path), source.leaves[path], "stored", "like's groups stand")
 
 
-def _leaves(side: StateSections | None, roots: Iterable[Path]) -> list[Path]:
+def _leaves(side: StateSections | None, roots: Iterable[KeyPath]) -> list[KeyPath]:
     assert side
     return [(*root, *inner) for root in roots for inner in flatten(branch(side.tree, root))]
 

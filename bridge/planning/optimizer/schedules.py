@@ -7,7 +7,7 @@ from typing import Any
 
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import option
-from bridge.core.tree import Index, Path, branch
+from bridge.core.tree import Index, KeyPath, branch
 from bridge.planning.builder import number
 from bridge.planning.context import PlanContext
 from bridge.planning.optimizer.torch_form import TorchState
@@ -27,7 +27,7 @@ def advance(
     before = int(max(steps)) if steps else 0 if template.fresh else None
     moved = count is not None and count != before
 
-    def put(path: Path, value: Any, note: str) -> None:
+    def put(path: KeyPath, value: Any, note: str) -> None:
         if path in target.leaves and not context.statement(target, [target.name(path)]):
             builder.put(path, value, None, "derived", note=note)
 
@@ -72,7 +72,7 @@ def advance(
             put(path, value, "from Optax's count")
 
 
-def _scheduler_at(scheduler: Mapping[str, Any], root: Path, count: int) -> dict[Path, int]:
+def _scheduler_at(scheduler: Mapping[str, Any], root: KeyPath, count: int) -> dict[KeyPath, int]:
     values = {(*root, "last_epoch"): count}
     if "_milestones" not in scheduler:
         values[(*root, "_step_count")] = count + 1

@@ -8,7 +8,7 @@ from typing import Any
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import counted
-from bridge.core.tree import Path, branch, children, dotted, walk
+from bridge.core.tree import KeyPath, branch, children, dotted, walk
 from bridge.optimizers.algorithms import SCALARS, Algorithm, identify
 from bridge.planning.builder import number
 from bridge.planning.sections import StateSections
@@ -21,14 +21,14 @@ MEMBERSHIP = ("params", "param_names")  # the keys of a group that list its para
 class Group:
     """One of the `param_groups` of the optimizer at `root`."""
 
-    root: Path
+    root: KeyPath
     values: dict[str, Any]
-    paths: dict[str, list[Path]]  # the flattened form repeats a group for each parameter
+    paths: dict[str, list[KeyPath]]  # the flattened form repeats a group for each parameter
     keys: list[Any]  # its parameters as it lists them: by index or by name
     position: int | None = None  # None in the flattened form
     names: list[str] = field(default_factory=list)  # torch's
 
-    def places(self, key: str) -> list[Path]:
+    def places(self, key: str) -> list[KeyPath]:
         """Where a setting is, or would be."""
         if self.position is None:
             return [(*self.root, f"param_groups.{name}.{key}") for name in self.keys]
@@ -39,12 +39,12 @@ class Group:
 class Parameter:
     """`home` is the path of its dict of slots. If it is `flat`, the last key is only the start of each slot's key."""
 
-    home: Path
+    home: KeyPath
     flat: bool = False
     group: Group | None = None
-    slots: dict[str, Path] = field(default_factory=dict)
+    slots: dict[str, KeyPath] = field(default_factory=dict)
 
-    def path(self, slot: str) -> Path:
+    def path(self, slot: str) -> KeyPath:
         return (*self.home[:-1], f"{self.home[-1]}.{slot}") if self.flat else (*self.home, slot)
 
 
@@ -52,7 +52,7 @@ class Parameter:
 class TorchState:
     """One or more optimizers, by their parameters' names."""
 
-    leaves: Mapping[Path, Any]
+    leaves: Mapping[KeyPath, Any]
     parameters: dict[str, Parameter] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
     unnamed: BridgeError | None = None  # what asks for names, if numbers had to stand in for them
@@ -80,10 +80,10 @@ class TorchState:
         slots = self.parameters[name].slots
         return number(self.leaves[slots[slot]]) if slot in slots else (self.settings(name) or {}).get(slot)
 
-    def is_tensor(self, slot: str, path: Path) -> bool:
+    def is_tensor(self, slot: str, path: KeyPath) -> bool:
         return isinstance(self.leaves[path], LazyTensor) and slot not in SCALARS
 
-    def tensor_settings(self) -> list[Path]:
+    def tensor_settings(self) -> list[KeyPath]:
         """Where the groups hold a number as a tensor, as they may `lr` and `betas`."""
         roots = {path for group in self.groups for paths in group.paths.values() for path in paths}
         return [
@@ -178,7 +178,7 @@ def _is_flat(node: Mapping) -> bool:
     return not {"state", "param_groups"} & node.keys()
 
 
-def _groups(side: StateSections, root: Path) -> list[Group]:
+def _groups(side: StateSections, root: KeyPath) -> list[Group]:
     node = branch(side.tree, root)
     if _is_flat(node):
         return _flat_groups(node, root)
@@ -193,7 +193,7 @@ def _groups(side: StateSections, root: Path) -> list[Group]:
     return found
 
 
-def _flat_groups(node: Mapping, root: Path) -> list[Group]:
+def _flat_groups(node: Mapping, root: KeyPath) -> list[Group]:
     """Parameters with equal settings count as one group."""
     settings: dict[str, dict[str, Any]] = {}
     for key, value in node.items():

@@ -9,7 +9,7 @@ from bridge.core.elementwise import Computed, widened
 from bridge.core.errors import BridgeError, nearest
 from bridge.core.remedies import option
 from bridge.core.tensor import NumpyTensor, filled
-from bridge.core.tree import Path
+from bridge.core.tree import KeyPath
 from bridge.core.views import UnitAxes
 from bridge.optimizers import factored
 from bridge.optimizers.algorithms import SCALARS, Algorithm
@@ -160,7 +160,7 @@ class ToOptax:
         tensor = self.state.leaves[slots[name]]
         return name, MappedTensor(UnitAxes(tensor, (tensor.box.size,)), [owner], tensor.dtype)
 
-    def _derive(self, path: Path, value: Any, note: str) -> None:
+    def _derive(self, path: KeyPath, value: Any, note: str) -> None:
         self.builder.put(path, value, None, "derived", note=note)
 
     def _owners(self, slots: Iterable[OptaxSlot]) -> list[str]:
@@ -193,7 +193,7 @@ class ToOptax:
                 break
         return int(max(steps)) if steps else None
 
-    def _count(self, bare: Path, path: Path) -> None:
+    def _count(self, bare: KeyPath, path: KeyPath) -> None:
         """A count that stands beside no slots. Only a schedule's, or one of ours, changes the update."""
         is_schedule = bare in self.template.schedules
         is_known = self._recorded_steps() is not None
@@ -216,7 +216,7 @@ class ToOptax:
             for name, algorithm in self._algorithms.items()
         )
 
-    def _scalar(self, bare: Path, path: Path) -> None:
+    def _scalar(self, bare: KeyPath, path: KeyPath) -> None:
         field, node = bare[-1], bare[:-1]
         beside = [slot for slot in self.template.slots if slot.node == node and slot.field != ACCUMULATOR]
         owners, wanted = self._owners(self.template.scope(node)), self.target.leaves[path]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from bridge.core.box import Shape
 from bridge.core.tensor import LazyTensor
-from bridge.core.tree import Path
+from bridge.core.tree import KeyPath
 from bridge.optimizers.algorithms import scaling_of
 from bridge.planning.builder import number
 from bridge.planning.context import MappedTensor, PlanContext
@@ -47,7 +47,7 @@ def plan(context: PlanContext, state: TorchState, template: TorchState | None) -
     )
     groups = [group.values for group in state.groups]
 
-    def place(name: str, owner: str, slot: str) -> Path | None:
+    def place(name: str, owner: str, slot: str) -> KeyPath | None:
         if template is None:
             home = state.parameters[owner].home
             root = next(root for root in context.source.torch_optimizers if home[: len(root)] == root)

@@ -3,7 +3,7 @@
 `scale`, `clip` and their like all have the same empty state, so the state seldom shows where the rate is applied.
 """
 
-from bridge.core.tree import Index, Path, branch, children
+from bridge.core.tree import Index, KeyPath, branch, children
 from bridge.planning.context import PlanContext
 from bridge.planning.optimizer.notes import add_note
 from bridge.planning.optimizer.optax_form import PARTITION, OptaxSlot, OptaxState
@@ -18,7 +18,7 @@ class Traces:
 
     def __init__(self, context: PlanContext, side: StateSections, state: OptaxState) -> None:
         self._context, self._side = context, side
-        self._second_moments: dict[str, set[Path]] = {}
+        self._second_moments: dict[str, set[KeyPath]] = {}
         for slot in state.slots:
             if slot.field == "nu":
                 self._second_moments.setdefault(slot.name, set()).add(_as_text(slot.node))
@@ -60,12 +60,12 @@ class Traces:
             return False
         return not any(positions[:-1]) or self._may_be_followed(node[: chains[-1] + 1])
 
-    def _may_be_followed(self, link: Path) -> bool:
+    def _may_be_followed(self, link: KeyPath) -> bool:
         """Whether a link of a chain has another after it. NNX keeps a chain as a dict without its empty states."""
         if not isinstance(link[-1], Index):
             return True
         return link[-1] + 1 < len(children(branch(self._side.tree, link[:-1])) or ())
 
 
-def _as_text(path: Path) -> tuple[str, ...]:
+def _as_text(path: KeyPath) -> tuple[str, ...]:
     return tuple(map(str, path))
