@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bridge.core.box import Shape
 from bridge.core.text import folded_lines, listed
 from bridge.rules import layouts
-from bridge.rules.rule_sides import ends
+from bridge.rules.rule_sides import sides_of
 from bridge.rules.statements import Rule
 
 Order = tuple[int, ...]  # torch's axes, in the order that Flax has them
@@ -65,7 +65,7 @@ def _between(members: Sequence[tuple[Weight, Order]], usual: Order, other: Order
 
 def _order(weight: Weight) -> Order | None:
     """The order of a weight's axes in Flax, if its rule does nothing to them but reorder and stack."""
-    torch, jax = ends(weight.rule)
+    torch, jax = sides_of(weight.rule)
     rank = len(weight.shape)
     if rank < 2 or jax.own or weight.rule.flip:
         return None
@@ -79,7 +79,7 @@ def _order(weight: Weight) -> Order | None:
 
 def _reordered(rule: Rule, order: Order) -> Rule:
     axes = "abcdefghijklmnopqrstuvwxyz"
-    stacked = ends(rule)[0].own
+    stacked = sides_of(rule)[0].own
     names = [axis for axis in axes if axis not in stacked][: len(order)]
     return replace(rule, layout=f"{' '.join(names)} -> {' '.join([*stacked, *(names[axis] for axis in order)])}")
 

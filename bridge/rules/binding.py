@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from bridge.core.box import Shape
 from bridge.core.errors import BridgeError, Problems
 from bridge.rules.bound_rules import BoundRule
-from bridge.rules.rule_sides import RuleSide, StackIndex, ends
+from bridge.rules.rule_sides import RuleSide, StackIndex, sides_of
 from bridge.rules.statements import Rule
 from bridge.rules.suggestions import Names, Neighbours, fitting_rules, one_sided
 
@@ -20,7 +20,7 @@ class Matcher:
         self._rules: list[tuple[Rule, RuleSide, RuleSide]] = []
         for rule in rules:
             prefix = f"{rule.collection}/" if collections and rule.collection not in (None, "params") else ""
-            torch, jax = ends(rule, prefix, separator)
+            torch, jax = sides_of(rule, prefix, separator)
             self._rules.append((rule, torch, jax) if forward else (rule, jax, torch))
         # Inferred rules name each tensor outright, and there can be tens of thousands.
         self._literal: tuple[dict[str, list[int]], ...] = ({}, {})

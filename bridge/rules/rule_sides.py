@@ -21,7 +21,7 @@ class RuleSide(NamedTuple):
         return self.pattern.format({**shared, **dict(zip(self.own, member, strict=True))})
 
 
-def ends(rule: Rule, jax_prefix: str = "", jax_separator: str = "/") -> tuple[RuleSide, RuleSide]:
+def sides_of(rule: Rule, jax_prefix: str = "", jax_separator: str = "/") -> tuple[RuleSide, RuleSide]:
     """The torch end and the JAX end."""
     in_torch, in_jax = placeholders(rule.torch), placeholders(rule.jax)
     choices: dict[str, Sequence[str] | None] = dict.fromkeys(in_torch.keys() ^ in_jax.keys())

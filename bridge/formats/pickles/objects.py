@@ -31,10 +31,10 @@ _PLAIN_DICTS = ("lightning.fabric.utilities.data.AttributeDict", "pytorch_lightn
 
 @dataclass(eq=False)
 class Storage:
-    """One of torch's storages. A legacy file tells where it lies only after the pickle, so `extent` is set later."""
+    """One of torch's storages. A legacy file tells where it lies only after the pickle, so `source` is set later."""
 
     dtype: np.dtype
-    extent: ByteSource | None = None
+    source: ByteSource | None = None
 
     @classmethod
     def of(cls, kind: type[Record]) -> "Storage":
@@ -42,7 +42,7 @@ class Storage:
 
 
 @dataclass(frozen=True, repr=False)
-class Shards(Refused):
+class RankShards(Refused):
     """One rank's part of a DTensor or a ShardedTensor. It is refused until the other ranks' files complete it."""
 
     shape: tuple[int, ...]
@@ -146,7 +146,7 @@ class Interpreter:
         flags = rest[2] if len(rest) > 2 and rest[2] else {}
         view = (storage, offset, tuple(shape), tuple(strides), dtype, *sorted(flags))
         if view not in self._views:  # equal views of one storage are one tensor: a tie
-            tensor: LazyTensor = StridedTensor(storage.extent, shape, dtype, strides, offset)
+            tensor: LazyTensor = StridedTensor(storage.source, shape, dtype, strides, offset)
             for flag, apply in (("conj", np.conjugate), ("neg", np.negative)):
                 tensor = Computed([tensor], dtype, apply) if flags.get(flag) else tensor
             self._views[view] = tensor
@@ -199,7 +199,7 @@ class Interpreter:
             shards = [shard.fields for shard in state[0]]
             tensors = [self(shard["tensor"]) for shard in shards]
             starts = [tuple(shard["metadata"].fields["shard_offsets"]) for shard in shards]
-            return refusal_in(tensors) or Shards(reason, shape, dtype, tensors, starts)
+            return refusal_in(tensors) or RankShards(reason, shape, dtype, tensors, starts)
         spec, local = state[1]["_spec"].fields, self(state[1]["_local_tensor"])
         cuts = []
         for placement in spec["placements"]:
@@ -212,8 +212,8 @@ class Interpreter:
             )
         coordinate = spec["mesh"].fields["_coordinate_on_dim"]
         if coordinate is None:
-            return Shards(reason, shape, dtype, [], [], tuple(cuts))
-        return refusal_in(local) or Shards(reason, shape, dtype, [local], [tuple(coordinate)], tuple(cuts))
+            return RankShards(reason, shape, dtype, [], [], tuple(cuts))
+        return refusal_in(local) or RankShards(reason, shape, dtype, [local], [tuple(coordinate)], tuple(cuts))
 
     @staticmethod
     def _size(size: Any) -> Any:

@@ -78,7 +78,7 @@ def _read_zip(extent: ByteSource, framed: CachedEnds) -> tuple[Any, Manifest]:
         _, kind, key, *_ = identity
         if key not in storages:
             storages[key] = Storage.of(kind)
-            storages[key].extent = entry(f"data/{key}")
+            storages[key].source = entry(f"data/{key}")
         return storages[key]
 
     if "constants.pkl" in entries or "data.pkl" not in entries:
@@ -125,7 +125,7 @@ def _read_legacy(extent: ByteSource) -> tuple[Any, int]:
         raise BridgeError(f"{extent.name} is big-endian. Load and save it with torch on this machine first.")
     for key in keys:
         size = int.from_bytes(extent.take(at, 8), "little") * storages[key].dtype.itemsize
-        storages[key].extent = Window(extent, at + 8, size)
+        storages[key].source = Window(extent, at + 8, size)
         at += 8 + size
     return Interpreter()(value), at
 

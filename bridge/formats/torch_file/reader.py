@@ -15,7 +15,7 @@ from bridge.core.views import Sliced
 from bridge.formats import side_files
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.names import stored_tensors
-from bridge.formats.pickles.objects import Shards
+from bridge.formats.pickles.objects import RankShards
 from bridge.formats.rank_copies import agreed, agreed_now
 from bridge.formats.recorded_tree import restore
 from bridge.formats.torch_file import archive, deepspeed
@@ -57,7 +57,7 @@ def read_ranks(path: Path, files: Sequence[Path]) -> Checkpoint:
     trees = {}
     for family, ranks in families.items():
         trees[family] = _faulty_file(ranks) or _merged(ranks, path, (family,) if len(families) > 1 else ())
-    is_sharded = any(isinstance(leaf, Shards) for leaf in flatten(families).values())
+    is_sharded = any(isinstance(leaf, RankShards) for leaf in flatten(families).values())
     is_one_rank = any(_ONLY_RANK.search(name) for name in used) and all(len(r) == 1 for r in families.values())
     if not (is_sharded or is_one_rank):
         raise_faults(trees)
@@ -82,7 +82,7 @@ def _merged(trees: Sequence[Any], where: Path, prefix: tuple = ()) -> Any:
 
     def merge(path: tuple, _: object = None) -> Any:
         copies = [rank[path] for rank in ranks if path in rank]
-        if not all(isinstance(copy, Shards) for copy in copies):
+        if not all(isinstance(copy, RankShards) for copy in copies):
             return agreed_now(dotted((*prefix, *path)), copies)
         key = (copies[0].shape, *(tensor for copy in copies for tensor in copy.tensors))
         if key not in ties:
@@ -95,7 +95,7 @@ def _merged(trees: Sequence[Any], where: Path, prefix: tuple = ()) -> Any:
     return nest({path: merge(path) for rank in ranks for path in rank})
 
 
-def _assembled(name: str, ranks: Sequence[Shards]) -> LazyTensor | Refused:
+def _assembled(name: str, ranks: Sequence[RankShards]) -> LazyTensor | Refused:
     first = ranks[0]
     if any((rank.shape, rank.dtype, rank.cuts) != (first.shape, first.dtype, first.cuts) for rank in ranks):
         return Refused("has different shapes, dtypes or placements on different ranks")
