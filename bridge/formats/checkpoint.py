@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bridge.core.blocks import Block
 from bridge.core.box import Box, Shape
+from bridge.core.budget import Budget
 from bridge.core.errors import Damaged, parsing
-from bridge.core.executor import Block, Budget
 from bridge.core.tensor import LazyTensor
 from bridge.formats.manifest import Manifest
 from bridge.storage.byte_sources import ByteSource, File

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge.core import dtypes
+from bridge.core.blocks import Block, fewest_runs
+from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError, Damaged, parsing
-from bridge.core.executor import Block, Budget, fewest_runs
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import flatten
 from bridge.core.values import Refused, entry_or_fault

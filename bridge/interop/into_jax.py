@@ -9,7 +9,6 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.errors import BridgeError, InvalidType, Problems
-from bridge.core.executor import Progress
 from bridge.core.ranks import Ranks
 from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor, roots
@@ -20,10 +19,11 @@ from bridge.pipeline.source import Source
 from bridge.planning.planner import Planned
 from bridge.pytrees import sink, structure
 from bridge.pytrees.source import JaxArray
+from bridge.types import ProgressCallback
 
 
 def into_jax(
-    planned: Planned, like: Source | None, mesh: Any, copy: bool, ranks: Ranks, progress: Progress | None
+    planned: Planned, like: Source | None, mesh: Any, copy: bool, ranks: Ranks, progress: ProgressCallback | None
 ) -> Any:
     if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
         raise InvalidType(f"to_jax's mesh is the destination's, a jax.sharding.Mesh, and not a {type(mesh).__name__}.")
@@ -111,7 +111,7 @@ def _default(name: str, tensor: LazyTensor, mesh: Any, devices: Any, has_like: b
 
 
 def _arrays(
-    wanted: dict[str, tuple[LazyTensor, Any]], devices: Any, copy: bool, ranks: Ranks, progress: Progress | None
+    wanted: dict[str, tuple[LazyTensor, Any]], devices: Any, copy: bool, ranks: Ranks, progress: ProgressCallback | None
 ) -> dict[str, jax.Array]:
     arrays: dict[str, jax.Array] = {}
     if devices:

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from bridge.core import dtypes
 from bridge.core.box import Box
 from bridge.core.errors import BridgeError, InvalidType, Problems
-from bridge.core.executor import Progress
 from bridge.core.placements import ShardDim
 from bridge.core.ranks import Ranks
 from bridge.core.roles import Role
@@ -23,6 +22,7 @@ from bridge.pytorch.layouts import Layout, grid_of
 from bridge.pytorch.reshard import Place, Request, fetch
 from bridge.pytorch.source import TorchDistributed, data_of
 from bridge.pytorch.tensors import TorchTensor, as_numpy, torch_dtype
+from bridge.types import ProgressCallback
 
 
 class _Result(NamedTuple):
@@ -36,7 +36,7 @@ class _Result(NamedTuple):
 
 
 def into_torch(
-    planned: Planned, mesh: Any, copy: bool, ranks: Ranks, progress: Progress | None, in_place: bool = False
+    planned: Planned, mesh: Any, copy: bool, ranks: Ranks, progress: ProgressCallback | None, in_place: bool = False
 ) -> Any:
     """With `in_place`, the tensors of `like` are filled, and returned."""
     if mesh is not None and not isinstance(mesh, dist.DeviceMesh):

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from bridge.core import executor
+from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError
-from bridge.core.executor import Budget, Meter, Progress
+from bridge.core.meter import Meter
 from bridge.core.tensor import ChunkedTensor, LazyTensor
 from bridge.core.text import counted, folded_lines, listed
 from bridge.formats.orbax.zarr import AbsentChunk
 from bridge.storage.byte_sources import ByteSource
 from bridge.storage.strided import StridedTensor
+from bridge.types import ProgressCallback
 
 
 @dataclass
@@ -35,7 +37,7 @@ def _pieces(tensor: LazyTensor) -> Iterator[LazyTensor]:
         yield from _pieces(part)
 
 
-def audit(tensors: Mapping[str, LazyTensor], progress: Progress | None) -> Audit:
+def audit(tensors: Mapping[str, LazyTensor], progress: ProgressCallback | None) -> Audit:
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
     result = Audit()
     seen: set[ByteSource] = set()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError
-from bridge.core.executor import Budget, Progress
 from bridge.core.overflow import overflow_notes
 from bridge.core.ranks import Ranks
 from bridge.core.replicas import differing, warn_differing
@@ -20,6 +20,7 @@ from bridge.pipeline.plan import Options, plan_for, summarised
 from bridge.pipeline.source import Source, open_source
 from bridge.reports.results import Plan, Report
 from bridge.rules.statements import collect, sections_of
+from bridge.types import ProgressCallback
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Prepared:
         replacement = ranks.run_on_root(lambda: plan_replacement(path, overwrite, self.writer.outline))
         return replace(self.plan, notes=(*self.plan.notes, *replacement.notes), deletes=replacement.deleted_paths)
 
-    def run(self, ranks: Ranks, progress: Progress | None = None) -> Report:
+    def run(self, ranks: Ranks, progress: ProgressCallback | None = None) -> Report:
         """Write the output. Collective."""
         path = self.destination.path
         plan = self.checked_plan(ranks)

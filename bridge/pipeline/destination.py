@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from bridge.core import dtypes, limits
+from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError, InvalidValue, Problems
-from bridge.core.executor import Budget
 from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import children, dotted, flatten, is_namedtuple, rebuild, walk

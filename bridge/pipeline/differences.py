@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 
 from bridge.core import executor
+from bridge.core.blocks import Block, block_shape, blocks_of
 from bridge.core.box import Box
+from bridge.core.budget import Budget
 from bridge.core.distributed import shards_needed
 from bridge.core.dtypes import bits
 from bridge.core.errors import BridgeError
-from bridge.core.executor import Block, Budget, Meter, Progress
+from bridge.core.meter import Meter
 from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import dotted, flatten, is_empty
 from bridge.core.values import Refused
 from bridge.formats.codec import same_value
 from bridge.planning.builder import number
+from bridge.types import ProgressCallback
 
 Pairs = Mapping[str, tuple[LazyTensor, LazyTensor]]
 
@@ -62,7 +65,7 @@ def _same_plain_value(one: Any, other: Any) -> bool:
     return same_value(one, other)
 
 
-def differences(pairs: Pairs, ranks: Ranks, progress: Progress | None) -> list[str]:
+def differences(pairs: Pairs, ranks: Ranks, progress: ProgressCallback | None) -> list[str]:
     """The first difference in each pair of tensors. Collective: each rank compares the shards that it holds."""
     found: dict[str, str] = {}
     for faults in ranks.run_and_gather(lambda: _local_differences(pairs, ranks, progress)):
@@ -70,16 +73,16 @@ def differences(pairs: Pairs, ranks: Ranks, progress: Progress | None) -> list[s
     return [found[name] for name in pairs if name in found]
 
 
-def _local_differences(pairs: Pairs, ranks: Ranks, progress: Progress | None) -> dict[str, str]:
+def _local_differences(pairs: Pairs, ranks: Ranks, progress: ProgressCallback | None) -> dict[str, str]:
     budget = Budget.of()
-    shapes = {name: executor.block_shape(one, budget) for name, (one, _) in pairs.items()}
+    shapes = {name: block_shape(one, budget) for name, (one, _) in pairs.items()}
     spread = {
         name for name, pair in pairs.items() if any(root.is_distributed for tensor in pair for root in roots(tensor))
     }
     rank = ranks.members[ranks.rank]
     found: dict[str, str] = {}
     blocks = []
-    for block in executor.blocks({name: one for name, (one, _) in pairs.items()}, shapes):
+    for block in blocks_of({name: one for name, (one, _) in pairs.items()}, shapes):
         if block.name not in spread:
             blocks += [block] if ranks.rank == 0 else []  # as `convert` writes the first rank's
             continue

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from bridge.core import dtypes
+from bridge.core.budget import parse_size
 from bridge.core.errors import InvalidValue, nearest
-from bridge.core.executor import parse_size
 from bridge.core.remedies import option
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import dotted, flatten

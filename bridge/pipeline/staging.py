@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bridge.core import executor
+from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError
 from bridge.formats.checkpoint import Outline
 from bridge.pipeline.kept_files import inherit, link_kept
@@ -153,7 +154,7 @@ class Staging:
         destination = self._destination
         self.check()
         # Many at once, so that the file system can flush them in one transaction.
-        executor.run(_sync, [*self.path.rglob("*"), self.path], executor.Budget(threads=16, block_bytes=0))
+        executor.run(_sync, [*self.path.rglob("*"), self.path], Budget(threads=16, block_bytes=0))
         replacement = plan_replacement(destination, self._overwrite, self._outline)
         if destination.exists():
             self._replace(replacement)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bridge.core.errors import InvalidValue
-from bridge.core.executor import Progress
 from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.text import counted, folded_lines, listed
@@ -25,6 +24,7 @@ from bridge.planning.selection import Selection
 from bridge.reports.results import Report
 from bridge.rules.statements import from_data
 from bridge.storage.decompress import release_workspaces
+from bridge.types import ProgressCallback
 
 
 @dataclass
@@ -34,7 +34,9 @@ class _Findings:
     notes: list[str] = field(default_factory=list)
 
 
-def run_verification(given: Any, converted: Any, like: Any, options: Options, progress: Progress | None) -> Report:
+def run_verification(
+    given: Any, converted: Any, like: Any, options: Options, progress: ProgressCallback | None
+) -> Report:
     """Collective, if either side is sharded live state."""
     started = time.perf_counter()
     ranks = ranks_for([side for side in (given, converted) if not is_path(side)], reach="root")
@@ -68,7 +70,7 @@ def _tensors(tree: Any) -> list[LazyTensor]:
     return [leaf for leaf in flatten(tree).values() if isinstance(leaf, LazyTensor)]
 
 
-def _check_stored(checkpoint: Checkpoint, selection: Selection, progress: Progress | None) -> _Findings:
+def _check_stored(checkpoint: Checkpoint, selection: Selection, progress: ProgressCallback | None) -> _Findings:
     tree, left_out, idle_globs = selection.apply(checkpoint.tree)
     raise_faults(tree)
     selected = set(_tensors(tree))
@@ -86,7 +88,12 @@ def _check_stored(checkpoint: Checkpoint, selection: Selection, progress: Progre
 
 
 def _check_conversion(
-    source: Source, other: Source, like: Source | None, options: Options, ranks: Ranks, progress: Progress | None
+    source: Source,
+    other: Source,
+    like: Source | None,
+    options: Options,
+    ranks: Ranks,
+    progress: ProgressCallback | None,
 ) -> _Findings:
     for side in (source, other):
         check_processes(flatten(side.tree), ranks)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from bridge.core.blocks import Block
 from bridge.core.distributed import shards_needed
 from bridge.core.errors import BridgeError
-from bridge.core.executor import Block
 from bridge.core.remedies import option
 from bridge.core.tensor import roots
 

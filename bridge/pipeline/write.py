@@ -6,16 +6,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bridge.core import executor
+from bridge.core.blocks import Block, blocks_of
 from bridge.core.distributed import DistributedTensor, shards_needed
 from bridge.core.dtypes import raw
 from bridge.core.errors import BridgeError
-from bridge.core.executor import Block, Meter, Progress
+from bridge.core.meter import Meter
 from bridge.core.ranks import Ranks
 from bridge.core.tensor import roots
 from bridge.formats.checkpoint import Receipt, Writer
 from bridge.pipeline.staging import Staging
 from bridge.pipeline.work_shares import shares
 from bridge.storage.decompress import release_workspaces
+from bridge.types import ProgressCallback
 
 _ROUND_BYTES = 1 << 30  # ranks compare notes this often, so that one's failure stops the others promptly
 
@@ -35,11 +37,11 @@ def write(
     destination: Path,
     overwrite: bool,
     ranks: Ranks,
-    progress: Progress | None,
+    progress: ProgressCallback | None,
     plain_on_first: bool = False,
 ) -> None:
     """Collective. Either the destination is complete when this returns, or it is as it was."""
-    blocks = executor.blocks(writer.tensors, writer.shapes)
+    blocks = blocks_of(writer.tensors, writer.shapes)
     total = sum(block.nbytes for block in blocks)
     ranks.agree(
         {name: f"{tensor!r} in blocks of {writer.shapes[name]}" for name, tensor in writer.tensors.items()}

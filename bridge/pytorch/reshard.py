@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from bridge.core import executor
+from bridge.core.blocks import Block
 from bridge.core.box import Box, Shape, c_strides
-from bridge.core.executor import Block, Progress, Target
+from bridge.core.fill import Target, batches, fill
 from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor
 from bridge.pytorch import internals
@@ -18,6 +18,7 @@ from bridge.pytorch.layouts import Layout, placements_of
 from bridge.pytorch.process_groups import own_rank
 from bridge.pytorch.shards import Shards
 from bridge.pytorch.tensors import as_bits, as_numpy, is_wrapper, plain_copy, torch_dtype, unwrapped
+from bridge.types import ProgressCallback
 
 
 class Place(NamedTuple):
@@ -87,7 +88,7 @@ class Request(NamedTuple):
 
 
 def fetch(
-    requests: Sequence[Request], ranks: Ranks, share: bool = False, progress: Progress | None = None
+    requests: Sequence[Request], ranks: Ranks, share: bool = False, progress: ProgressCallback | None = None
 ) -> list[dict[Box, torch.Tensor]]:
     """The boxes that this rank asks for. Collective. With `share`, a box that is at hand is not copied."""
     by_name = sorted(enumerate(requests), key=lambda pair: pair[1].name)
@@ -121,19 +122,17 @@ def fetch(
     return [{box: result[box] for box in request.boxes} for request, result in zip(requests, results, strict=True)]
 
 
-def _read(pending: Sequence[tuple[Request, dict[Box, torch.Tensor]]], progress: Progress | None) -> None:
+def _read(pending: Sequence[tuple[Request, dict[Box, torch.Tensor]]], progress: ProgressCallback | None) -> None:
     """Read lazy tensors straight into torch's memory."""
     blocks = [(Block(r.name, r.source, box), r, result) for r, result in pending for box in r.boxes]  # type: ignore[arg-type]
-    for batch, meter in executor.batches(blocks, progress):
+    for batch, meter in batches(blocks, lambda item: item[0], progress):
         hosts = []
         for block, request, _ in batch:
             host = (request.into or {}).get(block.box)
             if host is None or host.device.type != "cpu" or is_wrapper(host):
                 host = torch.empty(block.box.shape, dtype=torch_dtype(block.tensor.dtype), device="cpu")
             hosts.append(host)
-        executor.fill(
-            [Target(b, as_numpy(host, b.tensor.dtype)) for (b, *_), host in zip(batch, hosts, strict=True)], meter
-        )
+        fill([Target(b, as_numpy(host, b.tensor.dtype)) for (b, *_), host in zip(batch, hosts, strict=True)], meter)
         for (block, request, result), host in zip(batch, hosts, strict=True):
             memory = (request.into or {}).get(block.box)
             result[block.box] = host.to(request.device) if memory is None else memory.copy_(host)

@@ -7,14 +7,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bridge.core import executor
+from bridge.core.blocks import Block
 from bridge.core.box import Box, Shape
 from bridge.core.elementwise import cast
 from bridge.core.errors import BridgeError, warn
-from bridge.core.executor import Block, Progress, Target
+from bridge.core.fill import Target, batches, fill
 from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor
 from bridge.pytrees.source import box_of
+from bridge.types import ProgressCallback
 
 
 def canonical(name: str, tensor: LazyTensor) -> LazyTensor:
@@ -88,14 +89,14 @@ def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return memory[start : start + nbytes].view(dtype).reshape(shape)
 
 
-def read(tensors: Mapping[str, tuple[LazyTensor, Any]], progress: Progress | None) -> dict[str, jax.Array]:
+def read(tensors: Mapping[str, tuple[LazyTensor, Any]], progress: ProgressCallback | None) -> dict[str, jax.Array]:
     """An array for each tensor and sharding. A box that several devices hold is read once."""
     boxes = {name: device_boxes(name, tensor.shape, sharding) for name, (tensor, sharding) in tensors.items()}
     blocks = [(Block(name, tensors[name][0], box),) for name in tensors for box in dict.fromkeys(boxes[name].values())]
     shards: dict[tuple[str, Any], jax.Array] = {}
-    for batch, meter in executor.batches(blocks, progress):
+    for batch, meter in batches(blocks, lambda item: item[0], progress):
         targets = [Target(block, _aligned(block.box.shape, block.tensor.dtype)) for (block,) in batch]
-        executor.fill(targets, meter)
+        fill(targets, meter)
         placed = {
             (block.name, device): jax.device_put(host, device)
             for block, host in targets

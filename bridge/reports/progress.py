@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bridge.core.executor import Progress
 from bridge.reports.sheet import size
+from bridge.types import ProgressCallback
 
 _QUIET_SECONDS = 0.5
 
 
 @contextmanager
-def shown(progress: bool | Progress | None) -> Iterator[Progress | None]:
+def shown(progress: bool | ProgressCallback | None) -> Iterator[ProgressCallback | None]:
     """The callback for a `progress` argument: its own, a bar if True, and by default a bar in notebooks only."""
     in_notebook = "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
     if callable(progress):
@@ -25,7 +25,7 @@ def shown(progress: bool | Progress | None) -> Iterator[Progress | None]:
 
 
 @contextmanager
-def _terminal_bar() -> Iterator[Progress]:
+def _terminal_bar() -> Iterator[ProgressCallback]:
     from rich import progress as bars
     from rich.console import Console
 
@@ -37,7 +37,7 @@ def _terminal_bar() -> Iterator[Progress]:
 
 
 @contextmanager
-def _notebook_bar() -> Iterator[Progress]:
+def _notebook_bar() -> Iterator[ProgressCallback]:
     from IPython.display import HTML, display
 
     handle, last = display(HTML(""), display_id=True), time.monotonic()

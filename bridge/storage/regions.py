@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bridge.core.blocks import Block
 from bridge.core.box import c_strides, offsets
 from bridge.core.dtypes import raw
-from bridge.core.executor import Block
 from bridge.storage.byte_sources import crc_share, pwrite
 
 _FEW_RUNS = 4

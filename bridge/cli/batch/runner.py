@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from bridge.cli.batch import fingerprints, job_files
+from bridge.core.budget import parse_size
 from bridge.core.errors import BridgeError, Problems, Unfinished
-from bridge.core.executor import Progress, parse_size
 from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines, listed
@@ -21,6 +21,7 @@ from bridge.core.tree import dotted, flatten
 from bridge.pipeline.convert import Conversion, Prepared
 from bridge.pipeline.staging import clear_abandoned, clear_all_abandoned
 from bridge.reports.results import Batch, Outcome
+from bridge.types import ProgressCallback
 
 _SETTLE_SECONDS = 1.0
 
@@ -43,7 +44,7 @@ def _output(job: Conversion) -> Path:
 
 
 def run(
-    file: Path, workers: int, dry_run: bool, max_memory: str | None, ranks: Ranks, progress: Progress | None
+    file: Path, workers: int, dry_run: bool, max_memory: str | None, ranks: Ranks, progress: ProgressCallback | None
 ) -> Batch:
     """`workers` jobs run at once, and share the memory. The ranks of a team share each job instead."""
     jobs = ranks.run_on_root(lambda: _planned(file, dry_run))
@@ -158,7 +159,7 @@ def _sizes(tree: Any) -> dict[str, int]:
     return {dotted(path): leaf.nbytes for path, leaf in flatten(tree).items() if isinstance(leaf, LazyTensor)}
 
 
-def _convert(job: _Job, conversion: Conversion, ranks: Ranks, progress: Progress) -> None:
+def _convert(job: _Job, conversion: Conversion, ranks: Ranks, progress: ProgressCallback) -> None:
     def is_wanted() -> bool:
         """Another run may have got here since the jobs were planned."""
         return not clear_abandoned(job.path) and not _is_done(conversion)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
+from bridge.core.blocks import Block, block_shape
 from bridge.core.box import Box, Shape
+from bridge.core.budget import Budget
 from bridge.core.dtypes import raw
-from bridge.core.executor import Block, Budget, block_shape
 from bridge.core.roles import Role
 from bridge.core.tensor import AbstractTensor, LazyTensor
 from bridge.core.tree import Index, branch, children, dotted, flatten

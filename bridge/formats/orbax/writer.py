@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
+from bridge.core.blocks import Block, block_shape
 from bridge.core.box import Box
+from bridge.core.budget import Budget
 from bridge.core.copy import copy_into
 from bridge.core.dtypes import raw
 from bridge.core.errors import BridgeError
-from bridge.core.executor import Block, Budget, block_shape
 from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.tree import Index, branch, children, dotted, flatten, is_empty, nest
 from bridge.formats.checkpoint import Outline, Receipt, Writer

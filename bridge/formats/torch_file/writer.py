@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge.core.executor import Block, Budget, fewest_runs
+from bridge.core.blocks import Block, fewest_runs
+from bridge.core.budget import Budget
 from bridge.core.tree import flatten
 from bridge.formats.checkpoint import Outline, Receipt, Writer, combined
 from bridge.formats.manifest import Manifest

@@ -1,0 +1,60 @@
+"""How much memory a run may use, and the threads and blocks that this allows."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from bridge.core.errors import BridgeError
+
+_MOST_THREADS = 8
+_LARGEST_BLOCK = 8 << 20
+_SMALL_BLOCK = 1024  # a budget gives up threads before its blocks get smaller than this
+_SMALLEST_BLOCK = 16  # one element of the widest dtype
+_BLOCKS_PER_THREAD = 4  # its buffer, and room for temporaries
+
+_SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d*)?)\s*(?P<unit>[kmgt]i?|)b?\s*")
+_UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 1 << 10,
+    "mi": 1 << 20,
+    "gi": 1 << 30,
+    "ti": 1 << 40,
+}
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as "512MiB" or "2 GB"."""
+    match = _SIZE.fullmatch(str(size).lower())
+    nbytes = 0
+    if match:
+        nbytes = int(float(match["number"]) * _UNITS[match["unit"]])
+    if nbytes < 1:
+        raise BridgeError(f'max_memory must be a size such as "512MiB" or "2GB", not {size!r}.')
+    return nbytes
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How many threads work at once, and the most bytes that one block may have."""
+
+    threads: int
+    block_bytes: int
+
+    @classmethod
+    def of(cls, max_memory: int | str = "512MiB") -> "Budget":
+        """The budget whose buffers together stay within `max_memory`."""
+        total = parse_size(max_memory)
+
+        # The block size decides the output's chunks, so it must not depend on the machine: ranks have to agree on it.
+        share = total // (_MOST_THREADS * _BLOCKS_PER_THREAD)
+        floor = max(min(total, _SMALL_BLOCK), _SMALLEST_BLOCK)
+        block_bytes = max(min(share, _LARGEST_BLOCK), floor)
+
+        cores = os.cpu_count() or 1
+        affordable = total // (block_bytes * _BLOCKS_PER_THREAD)
+        threads = min(_MOST_THREADS, cores + 1, affordable)
+        return cls(max(threads, 1), block_bytes)
