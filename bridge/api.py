@@ -6,7 +6,7 @@ from typing import Any
 
 from bridge.core.errors import warn
 from bridge.core.overflow import overflow_notes
-from bridge.core.ranks import Ranks
+from bridge.core.ranks import Ranks, Reach
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.destination import format_for, side_of, storable_plan
 from bridge.pipeline.inspect import summarise
@@ -139,7 +139,7 @@ def convert(
     by this process alone, unless the ranks of a process `group` are to share the work.
     """
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
-    ranks = ranks_for([] if is_path(source) else [source], group, reach="root")
+    ranks = ranks_for([] if is_path(source) else [source], group, reach=Reach.ROOT)
     prepared = Conversion(source, destination, to, like, options, step, item, max_memory, overwrite).prepare(ranks)
     with shown(progress) as callback:
         report = prepared.run(ranks, callback)

@@ -9,9 +9,8 @@ import numpy as np
 from bridge.core.box import Box, Shape
 from bridge.core.copy import copy_into
 from bridge.core.errors import BridgeError
+from bridge.core.sharding import Holders
 from bridge.core.tensor import ChunkedTensor, LazyTensor
-
-Holders = tuple[tuple[Box, tuple[int, ...]], ...]  # each shard, with the ranks that have it
 
 
 class SpillFiles:

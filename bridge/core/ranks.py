@@ -1,23 +1,59 @@
-"""The processes that do one conversion together."""
+"""The processes that do one conversion together, and the collectives that keep them in step."""
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, auto
 from hashlib import sha256
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from bridge.core.errors import BridgeError, InvalidType, InvalidValue
 from bridge.core.text import folded_lines
 
 T = TypeVar("T")
 
+_LISTED_DIFFERENCES = 20
+
+
+class Reach(Enum):
+    """Which of the ranks around a sharded state take part in a call."""
+
+    SHARDS = auto()  # those that hold one whole copy
+    MESH = auto()  # the replicas too
+    ROOT = auto()  # the whole mesh that the tensors' meshes were sliced from
+
+
+class _Failure(NamedTuple):
+    """An exception in a form that is safe to send to other ranks."""
+
+    kind: type[BridgeError]
+    cause: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Failure":
+        """The nearest of our own error types, and a message that names the type if it is not ours."""
+        cause = str(error) if isinstance(error, BridgeError) else f"{type(error).__name__}: {error}"
+        if isinstance(error, TypeError):
+            return cls(InvalidType, cause)
+        if isinstance(error, ValueError):
+            return cls(InvalidValue, cause)
+        return cls(BridgeError, cause)
+
 
 class Ranks:
-    """One process. A subclass for several overrides the attributes and `all_gather`."""
+    """A group of processes. Every method is collective: all of them must call it, in the same order.
+
+    This class is a group of one. A subclass for several sets the attributes and overrides `all_gather`.
+
+    Attributes:
+        rank: This process's position in the group.
+        size: The number of processes.
+        members: Their ranks in the whole job.
+    """
 
     rank = 0
     size = 1
-    members: Sequence[int] = (0,)  # the ranks' numbers in the whole job
+    members: Sequence[int] = (0,)
 
-    def all_gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return [value]
 
@@ -25,48 +61,54 @@ class Ranks:
         """Run `work` on every rank and share the results. If it raises anywhere, every rank raises with the cause."""
         if self.size == 1:
             return [work()]
-        failure = result = fault = None
+        result = failure = own_error = None
         try:
             result = work()
         except Exception as error:
-            failure = error
-            kind = InvalidValue if isinstance(error, ValueError) else BridgeError
-            cause = str(error) if isinstance(error, BridgeError) else f"{type(error).__name__}: {error}"
-            fault = (InvalidType if isinstance(error, TypeError) else kind), cause
-        outcomes = self.all_gather((result, fault))
-        faults = {rank: fault for rank, (_, fault) in enumerate(outcomes) if fault}
-        if faults:
-            rank, (kind, cause) = next(iter(faults.items()))
-            everywhere = list(faults.values()) == [(kind, cause)] * self.size
-            message = cause if everywhere else f"Rank {self.members[rank]} failed. {cause}"
-            raise kind(*message.split("\n")) from failure
-        return [result for result, _ in outcomes]
+            own_error = error
+            failure = _Failure.of(error)
+        outcomes = self.all_gather((result, failure))
+        failures = [failure for _, failure in outcomes]
+        for member, failure in zip(self.members, failures, strict=True):
+            if failure is None:
+                continue
+            message = failure.cause
+            if failures.count(failure) < self.size:
+                message = f"Rank {member} failed. {message}"
+            raise failure.kind(*message.split("\n")) from own_error
+        return cast(list[T], [result for result, _ in outcomes])
 
     def run_checked(self, work: Callable[[], T]) -> T:
-        """As `run_and_gather`, but the result stays on its rank."""
-        kept: list[T] = []
-        self.run_and_gather(lambda: kept.append(work()))
-        return kept[0]
+        """Run `work` on every rank, and return this rank's result. If it raises anywhere, every rank raises."""
+        results: list[T] = []
+        self.run_and_gather(lambda: results.append(work()))
+        return results[0]
 
     def run_on_root(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 alone, and share its result or its error."""
-        first: Any = self.run_and_gather(lambda: work() if self.rank == 0 else None)[0]
-        return first
+        """Run `work` on the first rank alone, and share its result or its error."""
+        results = self.run_and_gather(lambda: work() if self.rank == 0 else None)
+        return cast(T, results[0])
 
-    def agree(self, view: Mapping[str, str]) -> None:
+    def agree(self, descriptions: Mapping[str, str]) -> None:
         """Raise on every rank, unless all describe the same entries in the same words."""
-        if self.size == 1 or len(set(self.all_gather(sha256(repr(sorted(view.items())).encode()).digest()))) == 1:
+        if self.size == 1:
             return
-        first, *others = self.all_gather(dict(view))
-        rank, other = next(
-            (rank, other) for rank, other in zip(self.members[1:], others, strict=True) if other != first
-        )
+        text = repr(sorted(descriptions.items()))
+        digests = self.all_gather(sha256(text.encode()).digest())
+        if len(set(digests)) == 1:
+            return
+
+        everyone = self.all_gather(dict(descriptions))
+        first = everyone[0]
+        position = next(position for position, other in enumerate(everyone) if other != first)
+        other = everyone[position]
         lines = [
             f"  {name}: {first.get(name, 'absent')} on rank {self.members[0]}, "
-            f"{other.get(name, 'absent')} on rank {rank}"
+            f"{other.get(name, 'absent')} on rank {self.members[position]}"
             for name in first | other
             if first.get(name) != other.get(name)
         ]
         raise InvalidValue(
-            "The ranks disagree. Give each the same keys, shapes and arguments.", *folded_lines(lines)[:20]
+            "The ranks disagree. Give each the same keys, shapes and arguments.",
+            *folded_lines(lines)[:_LISTED_DIFFERENCES],
         )

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import torch
 from jax.sharding import NamedSharding, PartitionSpec
 
-from bridge.core.distributed import Holders
 from bridge.core.errors import BridgeError
 from bridge.core.ranks import Ranks
+from bridge.core.sharding import Holders
 from bridge.core.tensor import LazyTensor, roots
 from bridge.interop import meshes
 from bridge.pytorch.process_groups import own_rank
-from bridge.pytorch.reshard import Request, fetch
-from bridge.pytorch.shards import Shards
+from bridge.pytorch.reshard import BoxRequest, fetch
+from bridge.pytorch.shards import LiveShards
 from bridge.pytorch.source import TorchDistributed, data_of
 from bridge.pytorch.tensors import torch_dtype
 from bridge.pytrees import sink
@@ -42,7 +42,7 @@ class Devices:
         self.ranks = ranks
         spread = [root for tensor in tensors for root in roots(tensor) if isinstance(root, TorchDistributed)]
         self._devices = meshes.devices_of(ranks, spread[0].shards.device) if spread else None
-        grids = [root.shards.layout.grid for root in spread if root.shards.layout]
+        grids = [root.shards.sharding.mesh for root in spread if root.shards.sharding]
         widest = max(grids, key=lambda grid: len(grid.ranks), default=None)
         self.mesh = meshes.jax_mesh(widest, self._devices) if widest and self._devices else None
         self.is_split = bool(spread) and self._devices is None  # torch spans several processes, and JAX does not
@@ -56,33 +56,33 @@ class Devices:
 
     def equivalent(self, tensor: LazyTensor, mesh: Any = None) -> tuple[Any, bool] | None:
         """The sharding that a live torch tensor has already, and whether an uneven axis had to be replicated."""
-        if not isinstance(tensor, TorchDistributed) or not (layout := tensor.shards.layout):
+        if not isinstance(tensor, TorchDistributed) or not (layout := tensor.shards.sharding):
             mesh = mesh or self.mesh
             return mesh and (NamedSharding(mesh, PartitionSpec()), isinstance(tensor, TorchDistributed))
-        mesh = mesh or (self._devices and meshes.jax_mesh(layout.grid, self._devices))
+        mesh = mesh or (self._devices and meshes.jax_mesh(layout.mesh, self._devices))
         return meshes.sharding_of(layout, mesh) if mesh else None
 
-    def shards(self, array: jax.Array) -> Shards:
+    def shards(self, array: jax.Array) -> LiveShards:
         lazy = JaxArray(array)
         local = {box: torch.from_dlpack(shard) for box, shard in lazy.local.items()}
         device = meshes.torch_device(array.addressable_shards[0].device) if local else torch.device("cpu")
         if array.is_fully_addressable:
             holders: Holders = tuple((box, (own_rank(),)) for box in local)
-            return Shards(lazy.shape, torch_dtype(lazy.dtype), device, holders, local, copy=own_rank())
+            return LiveShards(lazy.shape, torch_dtype(lazy.dtype), device, holders, local, replica=own_rank())
         if missing := {process for _, found in lazy.holders for process in found} - self.process_ranks().keys():
             raise BridgeError(
                 f"A JAX array has shards in the processes {sorted(missing)}. Initialise torch.distributed in them all."
             )
         holders = tuple((box, tuple(self.process_ranks()[process] for process in found)) for box, found in lazy.holders)
-        return Shards(lazy.shape, torch_dtype(lazy.dtype), device, holders, local)
+        return LiveShards(lazy.shape, torch_dtype(lazy.dtype), device, holders, local)
 
     def arrays(self, wanted: Mapping[str, tuple[LazyTensor, Any, Any]], share: bool) -> dict[str, jax.Array]:
-        """For each lazy tensor, with its data as a torch tensor or Shards, an array with the given sharding."""
+        """For each lazy tensor, with its data as a torch tensor or LiveShards, an array with the given sharding."""
         boxes = self.ranks.run_checked(
             lambda: {name: sink.device_boxes(name, t.shape, s) for name, (t, _, s) in wanted.items()}
         )
         requests = [
-            Request(name, data, list(dict.fromkeys(boxes[name].values())), data.device)
+            BoxRequest(name, data, list(dict.fromkeys(boxes[name].values())), data.device)
             for name, (_, data, _) in wanted.items()
         ]
         arrays = {}

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from bridge.core import dtypes
 from bridge.core.box import Box
 from bridge.core.errors import BridgeError, InvalidType, Problems
-from bridge.core.placements import ShardDim
 from bridge.core.ranks import Ranks
 from bridge.core.roles import Role
+from bridge.core.sharding import ShardDim, Sharding
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import is_instance, walk
 from bridge.core.values import built
 from bridge.interop.residence import is_on_devices, tensors_of, unmoved
 from bridge.planning.planner import Planned
-from bridge.pytorch.layouts import Layout, grid_of
-from bridge.pytorch.reshard import Place, Request, fetch
+from bridge.pytorch.placements import mesh_spec
+from bridge.pytorch.reshard import BoxRequest, TensorTarget, fetch
 from bridge.pytorch.source import TorchDistributed, data_of
 from bridge.pytorch.tensors import TorchTensor, as_numpy, torch_dtype
 from bridge.types import ProgressCallback
@@ -30,7 +30,7 @@ class _Result(NamedTuple):
 
     name: str
     tensor: LazyTensor
-    place: Place
+    place: TensorTarget
     into: Any
     paths: list[tuple]  # several, if they are tied
 
@@ -58,7 +58,7 @@ def into_torch(
         place = _place(name, tensor, template, mesh, devices)
         is_live = isinstance(template, TorchTensor | TorchDistributed) and not template.abstract
         into = template if in_place and is_live else None
-        key = tensor, place.device, place.layout, id(place.sharded), into
+        key = tensor, place.device, place.sharding, id(place.sharded), into
         results.setdefault(key, _Result(name, tensor, place, into, [])).paths.append(path)
 
     if in_place:
@@ -66,7 +66,7 @@ def into_torch(
 
     def make(batch: list[_Result], share: bool) -> None:
         requests = [
-            Request(name, _data(name, tensor, devices, copy), place.boxes(tensor.shape), place.device, _memory(into))
+            BoxRequest(name, _data(name, tensor, devices, copy), place.boxes(tensor.shape), place.device, _memory(into))
             for name, tensor, place, into, _ in batch
         ]
         fetched = fetch(requests, ranks, share, progress)
@@ -132,14 +132,14 @@ def _memory(template: Any) -> Any:
     return template.shards.local if isinstance(template, TorchDistributed) else {template.box: template.live.detach()}
 
 
-def _place(name: str, tensor: LazyTensor, template: Any, mesh: Any, devices: Any) -> Place:
+def _place(name: str, tensor: LazyTensor, template: Any, mesh: Any, devices: Any) -> TensorTarget:
     """As `like` has it; or on `mesh`; or where the source is."""
     template = getattr(template, "modelled_on", None) or template
     if isinstance(live := getattr(template, "live", None), torch.Tensor):
-        return Place.of(live, template.shards) if hasattr(template, "shards") else Place.of(live, None)
+        return TensorTarget.of(live, template.shards) if hasattr(template, "shards") else TensorTarget.of(live, None)
     own, first = unmoved(tensor), roots(tensor)[0].live
     if mesh is None and isinstance(own, TorchDistributed):
-        return Place.of(own.live, own.shards)
+        return TensorTarget.of(own.live, own.shards)
     sharding = getattr(own.live, "sharding", None)
     if mesh is None and tensor.shape and not getattr(first, "is_fully_addressable", True) and dist.is_initialized():
         from bridge.interop.meshes import device_mesh
@@ -147,17 +147,17 @@ def _place(name: str, tensor: LazyTensor, template: Any, mesh: Any, devices: Any
         mesh = device_mesh(first.sharding, devices.process_ranks()) if devices else None
     if mesh is None or not tensor.shape:
         if is_instance(first, "jax", "Array") and first.addressable_shards[0].device.platform == "gpu":
-            return Place(torch.device("cuda", first.addressable_shards[0].device.local_hardware_id))
-        return Place(first.device if isinstance(first, torch.Tensor) and tensor.shape else torch.device("cpu"))
+            return TensorTarget(torch.device("cuda", first.addressable_shards[0].device.local_hardware_id))
+        return TensorTarget(first.device if isinstance(first, torch.Tensor) and tensor.shape else torch.device("cpu"))
 
-    grid, cuts = grid_of(mesh), None
+    grid, cuts = mesh_spec(mesh), None
     try:
         grid.check()
     except BridgeError as error:
         raise type(error)(f"{name}: {error}") from None
     if sharding is not None:
-        from bridge.interop.meshes import cuts_of
+        from bridge.interop.meshes import placements_of
 
-        cuts = cuts_of(sharding, grid)
+        cuts = placements_of(sharding, grid)
     device = torch.device(mesh.device_type, torch.cuda.current_device() if mesh.device_type == "cuda" else None)
-    return Place(device, Layout(tensor.shape, grid, cuts or (ShardDim(0),) * len(grid.shape)), mesh)
+    return TensorTarget(device, Sharding(tensor.shape, grid, cuts or (ShardDim(0),) * len(grid.shape)), mesh)

@@ -11,9 +11,8 @@ import torch.distributed as dist
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from bridge.core.errors import BridgeError
-from bridge.core.placements import Cuts, ShardDim, nesting
 from bridge.core.ranks import Ranks
-from bridge.pytorch.layouts import Layout, MeshSpec
+from bridge.core.sharding import MeshSpec, Placements, ShardDim, Sharding
 
 _known_devices: dict[tuple, dict[int, Any]] = {}
 _device_meshes: dict[tuple, Any] = {}
@@ -65,15 +64,15 @@ def automatic(array: jax.Array) -> jax.Array:
 
 
 @lru_cache(maxsize=4096)
-def sharding_of(layout: Layout, mesh: Mesh) -> tuple[NamedSharding, bool] | None:
+def sharding_of(layout: Sharding, mesh: Mesh) -> tuple[NamedSharding, bool] | None:
     """The layout on `mesh`, and whether an axis that JAX cannot cut so is replicated. None if the meshes differ."""
-    grid = layout.grid
+    grid = layout.mesh
     names = grid.names if set(grid.names) <= set(mesh.axis_names) else mesh.axis_names
     if len(names) != len(grid.shape):
         return None
     spec, uneven = [], False
     for axis, size in enumerate(layout.shape):
-        order = nesting(grid.shape, layout.cuts, axis)
+        order = layout.nesting(axis)
         if order is None or size % math.prod(mesh.shape[names[dim]] for dim in order):
             order, uneven = [], True
         axes = tuple(names[dim] for dim in order)
@@ -83,7 +82,7 @@ def sharding_of(layout: Layout, mesh: Mesh) -> tuple[NamedSharding, bool] | None
     return NamedSharding(mesh, PartitionSpec(*spec)), uneven
 
 
-def cuts_of(sharding: Any, grid: MeshSpec) -> Cuts | None:
+def placements_of(sharding: Any, grid: MeshSpec) -> Placements | None:
     """The placements that a sharding's spec means on `grid`, or None if the meshes differ."""
     if not isinstance(sharding, NamedSharding):
         return None

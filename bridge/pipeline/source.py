@@ -13,7 +13,7 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.errors import BridgeError, InvalidType
-from bridge.core.ranks import Ranks
+from bridge.core.ranks import Ranks, Reach
 from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.text import listed
 from bridge.core.tree import children, flatten, is_instance, labels, walk
@@ -80,7 +80,7 @@ def _plain(tree: Any) -> Any:
     return plain(tree)
 
 
-def ranks_for(trees: Iterable[Any], group: Any = None, reach: str = "mesh") -> Ranks:
+def ranks_for(trees: Iterable[Any], group: Any = None, reach: Reach = Reach.MESH) -> Ranks:
     """The ranks that must work on these trees, paths and meshes together."""
     if "torch" not in sys.modules or not sys.modules["torch"].distributed.is_initialized():
         return Ranks()
@@ -92,9 +92,9 @@ def ranks_for(trees: Iterable[Any], group: Any = None, reach: str = "mesh") -> R
         for leaf in flatten(tree if is_instance(tree, "torch", "Tensor") else _plain(tree)).values()
     ]
     across_processes = any(is_instance(leaf, "jax", "Array") and not leaf.is_fully_addressable for leaf in leaves)
-    ranks = shards.ranks_for(leaves, group, reach)
+    ranks = shards.ranks_holding(leaves, group, reach)
     return (
-        shards.ranks_for([], sys.modules["torch"].distributed.group.WORLD)
+        shards.ranks_holding([], sys.modules["torch"].distributed.group.WORLD)
         if across_processes and ranks.size == 1
         else ranks
     )

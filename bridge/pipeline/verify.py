@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bridge.core.errors import InvalidValue
-from bridge.core.ranks import Ranks
+from bridge.core.ranks import Ranks, Reach
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.text import counted, folded_lines, listed
 from bridge.core.tree import dotted, flatten
@@ -39,7 +39,7 @@ def run_verification(
 ) -> Report:
     """Collective, if either side is sharded live state."""
     started = time.perf_counter()
-    ranks = ranks_for([side for side in (given, converted) if not is_path(side)], reach="root")
+    ranks = ranks_for([side for side in (given, converted) if not is_path(side)], reach=Reach.ROOT)
     source = open_source(given, ranks)
     other = None if converted is None else open_source(converted, ranks)
     try:

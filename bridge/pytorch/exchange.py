@@ -13,11 +13,10 @@ import torch
 import torch.distributed as dist
 
 from bridge.core.box import Box, Shape, tile_shape
-from bridge.core.distributed import Holders
 from bridge.core.ranks import Ranks
-from bridge.pytorch.layouts import Layout
+from bridge.core.sharding import Holders, Sharding
 from bridge.pytorch.process_groups import GroupRanks, lost, own_rank
-from bridge.pytorch.shards import Shards
+from bridge.pytorch.shards import LiveShards
 from bridge.pytorch.tensors import as_bits, as_bytes, unwrapped
 
 ROUND_BYTES = 256 << 20  # of whole tensors in flight; two rounds' buffers exist at a time
@@ -26,8 +25,8 @@ _PACKED_BYTES = 256 << 10
 Wanted = tuple[tuple[int, Box], ...]  # a rank, and a box that it wants
 
 
-class Order(NamedTuple):
-    shards: Shards
+class Delivery(NamedTuple):
+    shards: LiveShards
     wanted: Wanted
     device: torch.device  # of this rank's results
 
@@ -52,11 +51,11 @@ def _part(tensor: torch.Tensor, cuts: tuple) -> torch.Tensor:
     return tensor
 
 
-def _held_part(shards: Shards, route: _Route) -> torch.Tensor:
+def _held_part(shards: LiveShards, route: _Route) -> torch.Tensor:
     return as_bits(unwrapped(_part(shards.local[route.held], route.inside_held)))
 
 
-def _replicas(holders: Holders, layout: Layout | None) -> dict[int, int]:
+def _replicas(holders: Holders, layout: Sharding | None) -> dict[int, int]:
     """For each rank, its replica's position in every shard's list of ranks."""
     positions = {member: position for _, ranks in holders for position, member in enumerate(ranks)}
     if layout and holders:  # a rank whose shard is empty is in no list, and yet belongs to a replica
@@ -67,7 +66,7 @@ def _replicas(holders: Holders, layout: Layout | None) -> dict[int, int]:
 
 @lru_cache(maxsize=4096)
 def _routes(
-    holders: Holders, layout: Layout | None, wanted: Wanted, window: Box, rank: int
+    holders: Holders, layout: Sharding | None, wanted: Wanted, window: Box, rank: int
 ) -> tuple[list[_Route], ...]:
     """What `rank` copies, sends and receives. A receiver is served by the replica that it belongs to."""
     replica = _replicas(holders, layout)
@@ -87,7 +86,7 @@ def _windows(shape: Shape, elements: int) -> list[tuple[Box, int]]:
     return [(box, box.size) for box in Box.whole(shape).tiles(tile_shape(shape, range(len(shape)), elements))]
 
 
-def _rounds(orders: Sequence[Order]) -> Iterator[list[tuple[int, Box]]]:
+def _rounds(orders: Sequence[Delivery]) -> Iterator[list[tuple[int, Box]]]:
     """Cut by the tensors' whole sizes, which every rank knows."""
     batch: list[tuple[int, Box]] = []
     filled = 0
@@ -169,7 +168,7 @@ def _copy(pairs: list[tuple[torch.Tensor, torch.Tensor]], side: Any) -> None:
             place.copy_(piece, non_blocking=bool(side))
 
 
-def exchange(orders: Sequence[Order], ranks: Ranks) -> list[dict[Box, torch.Tensor]]:
+def exchange(orders: Sequence[Delivery], ranks: Ranks) -> list[dict[Box, torch.Tensor]]:
     """For each order, new tensors with the boxes that this rank wants. Every rank of the team must call it."""
     rank, wire = own_rank(), _wire(ranks)
     offloads = any(order.shards.device.type == "cuda" and order.device.type == "cpu" for order in orders)
@@ -186,7 +185,7 @@ def exchange(orders: Sequence[Order], ranks: Ranks) -> list[dict[Box, torch.Tens
         this = _Round(wire)
         for number, window in batch:
             (shards, wanted, _), result = orders[number], results[number]
-            copies, sends, receives = _routes(shards.holders, shards.layout, wanted, window, rank)
+            copies, sends, receives = _routes(shards.holders, shards.sharding, wanted, window, rank)
             places = {box: as_bits(tensor) for box, tensor in result.items()}
             for route in copies:
                 this.copies.append((_part(places[route.wanted], route.inside_wanted), _held_part(shards, route)))

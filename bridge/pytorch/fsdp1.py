@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
 from bridge.core.box import Box, Shape
-from bridge.core.distributed import Holders
+from bridge.core.sharding import Holders
 from bridge.pytorch import names
 from bridge.pytorch.internals import ShardedTensor
 from bridge.pytorch.process_groups import own_rank

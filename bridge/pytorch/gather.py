@@ -10,10 +10,11 @@ import torch.distributed as dist
 from bridge.core.box import Box
 from bridge.core.errors import InvalidValue, warn
 from bridge.core.gc_pause import paused_collector
+from bridge.core.ranks import Reach
 from bridge.core.tree import PLAIN, children, dotted, flatten, is_instance, labels, unknown_leaf, walk
-from bridge.pytorch.exchange import Order, exchange
+from bridge.pytorch.exchange import Delivery, exchange
 from bridge.pytorch.process_groups import own_rank
-from bridge.pytorch.shards import SHARDED, Shards, collect_shards, ranks_for
+from bridge.pytorch.shards import SHARDED, LiveShards, collect_shards, ranks_holding
 from bridge.pytorch.source import ties
 
 
@@ -27,7 +28,7 @@ def gather(state: Any, *, cpu_offload: bool = False, ranks_only: Iterable[int] =
     entries = flatten(state)
     names = labels(entries)
     sharded = {names[path]: leaf for path, leaf in entries.items() if isinstance(leaf, SHARDED)}
-    ranks = ranks_for(sharded.values(), reach="shards")
+    ranks = ranks_holding(sharded.values(), reach=Reach.SHARDS)
     rank, wants = own_rank(), False
 
     def check() -> dict[str, str]:
@@ -46,19 +47,19 @@ def gather(state: Any, *, cpu_offload: bool = False, ranks_only: Iterable[int] =
     shards = collect_shards(sharded, ranks, check)
     originals = ties(sharded, ranks)
     chosen = sorted(set(originals.values()))
-    outside = {name for name in chosen if (layout := shards[name].layout) and rank not in layout.grid.coordinates()}
+    outside = {name for name in chosen if (layout := shards[name].sharding) and rank not in layout.mesh.coordinates()}
     if wants and outside and ranks.size == 1:
         raise InvalidValue(f"{min(outside)} is on a mesh without rank {rank}. Leave this rank out with ranks_only.")
     answers = dict(zip(ranks.members, ranks.all_gather((wants, outside)), strict=True))
 
     cpu = torch.device("cpu")
 
-    def order(name: str, found: Shards) -> Order:
-        box, holders = Box.whole(found.shape), found.layout.grid.coordinates() if found.layout else answers
+    def order(name: str, found: LiveShards) -> Delivery:
+        box, holders = Box.whole(found.shape), found.sharding.mesh.coordinates() if found.sharding else answers
         wanted = tuple(
             (peer, box) for peer, (eager, out) in answers.items() if eager and (peer in holders or name in out)
         )
-        return Order(found, wanted, cpu if cpu_offload else found.device)
+        return Delivery(found, wanted, cpu if cpu_offload else found.device)
 
     results = dict(zip(chosen, exchange([order(name, shards[name]) for name in chosen], ranks), strict=True))
     if not wants:

@@ -18,10 +18,10 @@ from bridge.pytorch.fsdp1 import Flattened
 from bridge.pytorch.gather import gather
 from bridge.pytorch.ignored import ignored_names
 from bridge.pytorch.process_groups import own_rank
-from bridge.pytorch.reshard import Request, fetch
-from bridge.pytorch.shards import SHARDED, Shards
+from bridge.pytorch.reshard import BoxRequest, fetch
+from bridge.pytorch.shards import SHARDED, LiveShards
 from bridge.pytorch.tensors import TorchTensor, numpy_dtype
-from bridge.pytorch.training_state import TrainingState, as_run, by_rows, extras, members
+from bridge.pytorch.training_state import TrainingState, as_run, extras, members, row_target
 
 Slots = dict[str, Any]
 
@@ -92,7 +92,7 @@ def _as_dtensor(tensor: Any, part: Flattened | None, meshes: list[Any]) -> Any:
     shape = tuple(tensor.size())
     shards = [shard.tensor for shard in tensor.local_shards()]
     device = shards[0].device if shards else torch.device(meshes[0].device_type)
-    place = by_rows(part or Flattened("", shape, (), None, meshes[0]), device)
+    place = row_target(part or Flattened("", shape, (), None, meshes[0]), device)
     return place.assemble(dict(zip(place.boxes(shape), shards, strict=False)), tensor.dtype)
 
 
@@ -130,13 +130,13 @@ def _unflattened(job: TrainingState, slots: dict[nn.Parameter, Slots]) -> dict[s
                 local, start = {}, part.start or 0
                 if run := part.run:
                     local[run] = slots[parameter][slot].reshape(-1)[start : start + run.size]
-                shards = Shards(
-                    (Box.whole(part.shape).size,), dtype, parameter.device, part.holders, local, copy=part.copy
+                shards = LiveShards(
+                    (Box.whole(part.shape).size,), dtype, parameter.device, part.holders, local, replica=part.copy
                 )
-                place = by_rows(part, parameter.device)
+                place = row_target(part, parameter.device)
                 boxes = place.boxes(part.shape)
                 requests.append(
-                    Request(f"{part.name}.{slot}", shards, [as_run(box, part) for box in boxes], parameter.device)
+                    BoxRequest(f"{part.name}.{slot}", shards, [as_run(box, part) for box in boxes], parameter.device)
                 )
                 places.append((part.name, slot, dtype, place, boxes))
     for (name, slot, dtype, place, boxes), runs in zip(places, fetch(requests, job.ranks), strict=True):

@@ -16,8 +16,8 @@ from torch.nn.parameter import is_lazy
 from bridge.core.errors import BridgeError
 from bridge.core.text import listed
 from bridge.pytorch import fsdp1, internals, names
-from bridge.pytorch.reshard import Place
-from bridge.pytorch.shards import SHARDED, Shards
+from bridge.pytorch.reshard import TensorTarget
+from bridge.pytorch.shards import SHARDED, LiveShards
 
 
 class Rehearsal(NamedTuple):
@@ -43,7 +43,7 @@ def _ancestors(name: str) -> Iterator[str]:
 def _fits(value: Any, own: Any) -> bool:
     if not torch.is_tensor(own):  # extra state
         return True
-    return isinstance(value, torch.Tensor | Shards) and not is_lazy(own) and tuple(value.shape) == tuple(own.size())
+    return isinstance(value, torch.Tensor | LiveShards) and not is_lazy(own) and tuple(value.shape) == tuple(own.size())
 
 
 class LoadHooks:
@@ -139,7 +139,7 @@ class LoadHooks:
         return result
 
     def load(
-        self, weights: Mapping[str, Any], places: Mapping[str, Place], expected: Iterable[str], assign: bool
+        self, weights: Mapping[str, Any], places: Mapping[str, TensorTarget], expected: Iterable[str], assign: bool
     ) -> None:
         """Load by clean names. `expected` names the tensors that got a value in the rehearsal."""
         landed: set[str] = set()

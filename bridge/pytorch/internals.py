@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
-from torch.distributed._shard.sharded_tensor import Shard as LocalShard
+from torch.distributed._shard.sharded_tensor import Shard as ShardedTensorShard
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
-__all__ = ["LocalShard", "ShardedTensor", "StridedShard"]
+__all__ = ["ShardedTensor", "ShardedTensorShard", "StridedShard"]
 
 # The child that each wrapper wraps, by the name of a class that it inherits from.
 WRAPPED = {
@@ -43,7 +43,7 @@ def group_of(tensor: ShardedTensor) -> Any:
     return tensor._process_group
 
 
-def sharded_like(template: ShardedTensor, shards: list[LocalShard], metadata: Any) -> ShardedTensor:
+def sharded_like(template: ShardedTensor, shards: list[ShardedTensorShard], metadata: Any) -> ShardedTensor:
     return ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata, process_group=group_of(template))
 
 

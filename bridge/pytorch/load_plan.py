@@ -16,13 +16,13 @@ from bridge.core.tree import dotted, is_instance, walk
 from bridge.pytorch.dotted_state import is_flattened, unflattened
 from bridge.pytorch.fsdp1 import Flattened
 from bridge.pytorch.hooks import LoadHooks
-from bridge.pytorch.reshard import Place, Request, fetch
-from bridge.pytorch.shards import Shards
+from bridge.pytorch.reshard import BoxRequest, TensorTarget, fetch
+from bridge.pytorch.shards import LiveShards
 from bridge.pytorch.tensors import as_bits, resolved
 from bridge.pytorch.training_state import TrainingState, extras, members
 
 Pieces = dict[Box, torch.Tensor]
-_TENSORS: Any = (torch.Tensor, Shards)
+_TENSORS: Any = (torch.Tensor, LiveShards)
 _NOT_SETTINGS = {"params", "param_names", "initial_lr"}
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # the slots that torch keeps as plain scalars, whatever the parameter
 _UNEXPECTED = "the model has no such entry. Remove it"
@@ -47,10 +47,10 @@ class OptimizerState(NamedTuple):
 class LoadPlan:
     """One rank's checks of one state. `places` has the layout of each "model.<name>" and "optim.<name>"."""
 
-    def __init__(self, job: TrainingState, places: Mapping[str, Place], hooks: LoadHooks, strict: bool) -> None:
+    def __init__(self, job: TrainingState, places: Mapping[str, TensorTarget], hooks: LoadHooks, strict: bool) -> None:
         self._job, self._places, self._hooks, self._strict = job, places, hooks, strict
         self.problems = Problems()
-        self._requests: list[Request] = []
+        self._requests: list[BoxRequest] = []
 
     def plan(self, state: Mapping[str, Any], live: Mapping[str, Any]) -> tuple[dict[str, Any], list[OptimizerState]]:
         """The model's and the optimizers' new state, with tensors still to be fetched. Raises with every problem."""
@@ -66,7 +66,7 @@ class LoadPlan:
 
     def fetched(self, planned: Any, ranks: Ranks) -> Any:
         ranks.agree(
-            {request.name: "a sharded tensor" for request in self._requests if isinstance(request.source, Shards)}
+            {request.name: "a sharded tensor" for request in self._requests if isinstance(request.source, LiveShards)}
         )
         results = fetch(self._requests, ranks, share=True)
 
@@ -78,10 +78,12 @@ class LoadPlan:
     def _ask(self, name: str, value: Any, boxes: Sequence[Box], device: torch.device) -> int:
         if value.device.type == "meta":
             self.problems.add(name, "it is on the meta device, so it has no values.")
-        self._requests.append(Request(name, value if isinstance(value, Shards) else resolved(value), boxes, device))
+        self._requests.append(
+            BoxRequest(name, value if isinstance(value, LiveShards) else resolved(value), boxes, device)
+        )
         return len(self._requests) - 1
 
-    def _placed(self, name: str, value: Any, place: Place, own_memory: bool = True) -> _Pending:
+    def _placed(self, name: str, value: Any, place: TensorTarget, own_memory: bool = True) -> _Pending:
         def finish(pieces: Pieces) -> torch.Tensor:
             copies = {
                 box: piece.clone(memory_format=torch.contiguous_format) if own_memory else piece
@@ -100,7 +102,7 @@ class LoadPlan:
                 self.problems.add(name, "it is a jax.Array. Convert the state with to_torch.")
             if not isinstance(leaf, _TENSORS) or (not leaf.shape and torch.is_tensor(leaf)):
                 return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
-            return self._placed(dotted((name, *path)), leaf, Place(device or leaf.device))
+            return self._placed(dotted((name, *path)), leaf, TensorTarget(device or leaf.device))
 
         return walk(copied, value)
 
@@ -120,7 +122,7 @@ class LoadPlan:
         for name, value in given.items():
             label = f"model.{name}"
             if hooks.needs_whole(name):
-                weights[name] = self._copied(label, value, _HOST if isinstance(value, Shards) else None)
+                weights[name] = self._copied(label, value, _HOST if isinstance(value, LiveShards) else None)
             elif name not in live:
                 continue
             elif name.endswith("_extra_state"):

@@ -17,8 +17,8 @@ from bridge.planning.scales import scales_among
 from bridge.pytorch import fsdp1, internals
 from bridge.pytorch.hooks import LoadHooks
 from bridge.pytorch.load_plan import LoadPlan
-from bridge.pytorch.reshard import Place
-from bridge.pytorch.shards import SHARDED, Shards, collect_shards
+from bridge.pytorch.reshard import TensorTarget
+from bridge.pytorch.shards import SHARDED, LiveShards, collect_shards
 from bridge.pytorch.tensors import numpy_dtype, resolved
 from bridge.pytorch.tied import check_ties, tied_names
 from bridge.pytorch.training_state import TrainingState, members
@@ -100,12 +100,14 @@ def set_state(
         stepper.round_at_next_step()
 
 
-def _places(job: TrainingState, live: Mapping[str, Any], ranks: Ranks) -> dict[str, Place]:
+def _places(job: TrainingState, live: Mapping[str, Any], ranks: Ranks) -> dict[str, TensorTarget]:
     """Where each of the model's tensors is, and each parameter of an optimizer. Collective."""
     targets = {f"model.{name}": value for name, value in live.items()}
     targets |= {f"optim.{job.names[p]}": p for one in job.optimizers for p in members(one) if p not in job.flattened}
     shards = collect_shards({name: tensor for name, tensor in targets.items() if isinstance(tensor, SHARDED)}, ranks)
-    return {name: Place.of(tensor, shards.get(name)) for name, tensor in targets.items() if torch.is_tensor(tensor)}
+    return {
+        name: TensorTarget.of(tensor, shards.get(name)) for name, tensor in targets.items() if torch.is_tensor(tensor)
+    }
 
 
 def _tied_values(job: TrainingState, tied: Iterable[list[str]], landed: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,7 +140,7 @@ def _warn_of_lost_scales(given: Mapping[str, Any], landed: Mapping[str, Any], li
     outline = {
         name: AbstractTensor(tuple(value.shape), dtype)
         for name, value in given.items()
-        if isinstance(name, str) and isinstance(value, torch.Tensor | Shards)
+        if isinstance(name, str) and isinstance(value, torch.Tensor | LiveShards)
         if (dtype := numpy_dtype(value.dtype)) is not None
     }
     lost = []
@@ -194,6 +196,6 @@ def _broadcast(state: Any, ranks: Ranks) -> Any:
             return leaf
         box = Box.whole(leaf.shape)
         local = {box: resolved(mine[path])} if mine else {}
-        return Shards(box.shape, leaf.dtype, torch.device("cpu"), ((box, (ranks.members[0],)),), local)
+        return LiveShards(box.shape, leaf.dtype, torch.device("cpu"), ((box, (ranks.members[0],)),), local)
 
     return walk(held, outline)

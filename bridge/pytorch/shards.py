@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,12 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from bridge.core.box import Box, Shape, tiling_fault
-from bridge.core.distributed import Holders
 from bridge.core.errors import BridgeError, InvalidValue
-from bridge.core.placements import ShardDim, is_nested
-from bridge.core.ranks import Ranks
+from bridge.core.ranks import Ranks, Reach
+from bridge.core.sharding import Holders, MeshSpec, ShardDim, Sharding
 from bridge.pytorch import internals
 from bridge.pytorch.internals import ShardedTensor
-from bridge.pytorch.layouts import Layout, MeshSpec, cuts_of, grid_of
+from bridge.pytorch.placements import describe, dtensor_sharding, mesh_spec
 from bridge.pytorch.process_groups import GroupRanks, own_rank, ranks_of
 from bridge.pytorch.tensors import resolved
 
@@ -25,26 +23,17 @@ SHARDED = (DTensor, ShardedTensor)
 
 
 @dataclass(eq=False, slots=True)
-class Shards:
+class LiveShards:
     shape: Shape
     dtype: torch.dtype
     device: torch.device
     holders: Holders
     local: Mapping[Box, torch.Tensor]  # the shards that this rank has
-    layout: Layout | None = None
-    copy: int = 0  # a sliced mesh lists other ranks on each replica; this tells those copies apart
+    sharding: Sharding | None = None
+    replica: int = 0  # a sliced mesh lists other ranks on each replica; this tells those copies apart
 
 
-def layout_of(tensor: DTensor) -> Layout:
-    return _layout(tensor.shape, grid_of(tensor.device_mesh), tensor.placements)
-
-
-@lru_cache(maxsize=4096)
-def _layout(shape: Shape, grid: MeshSpec, placements: tuple) -> Layout:
-    return Layout(tuple(shape), grid, cuts_of(placements, len(shape)))
-
-
-def ranks_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> Ranks:
+def ranks_holding(leaves: Iterable[Any], group: Any = None, reach: Reach = Reach.MESH) -> Ranks:
     """The ranks that hold these leaves (or DeviceMeshes) together, unless a `group` is given.
 
     `reach` is "shards" for just one copy's ranks, "mesh" for the replicas too, or "root" for the mesh that the
@@ -56,7 +45,7 @@ def ranks_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> 
     kinds: dict[tuple, Any] = {}
     for leaf in leaves:
         if isinstance(leaf, DTensor):
-            kinds[id(leaf.device_mesh), reach == "shards" and leaf.placements] = leaf
+            kinds[id(leaf.device_mesh), reach is Reach.SHARDS and leaf.placements] = leaf
         elif isinstance(leaf, ShardedTensor):
             groups.append(internals.group_of(leaf))
         elif isinstance(leaf, dist.DeviceMesh):
@@ -65,11 +54,13 @@ def ranks_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> 
         mesh = getattr(leaf, "device_mesh", leaf)
         meshes[id(mesh)] = mesh
         whole = not placements or any(placement.is_partial() for placement in placements)
-        spans.add(grid_of(mesh).ranks if whole else layout_of(leaf).shard_group(rank))
+        spans.add(mesh_spec(mesh).ranks if whole else dtensor_sharding(leaf).shard_group(rank))
     spans |= {tuple(dist.get_process_group_ranks(group)) for group in set(groups)}
     ranks = {member for span in spans for member in span}
-    if reach == "root" or len(ranks) > max(map(len, spans), default=0):  # slices that cross differ from rank to rank
-        ranks |= {member for mesh in meshes.values() for member in grid_of(internals.root_mesh(mesh)).ranks}
+    if reach is Reach.ROOT or len(ranks) > max(
+        map(len, spans), default=0
+    ):  # slices that cross differ from rank to rank
+        ranks |= {member for mesh in meshes.values() for member in mesh_spec(internals.root_mesh(mesh)).ranks}
     groups += [
         group for mesh in meshes.values() if mesh.get_coordinate() is not None for group in mesh.get_all_groups()
     ]
@@ -78,11 +69,11 @@ def ranks_for(leaves: Iterable[Any], group: Any = None, reach: str = "mesh") -> 
 
 def collect_shards(
     tensors: Mapping[str, Any], ranks: Ranks, others: Callable[[], Mapping[str, str]] = dict
-) -> dict[str, Shards]:
+) -> dict[str, LiveShards]:
     """Take sharded tensors apart. Collective: all ranks raise if one does, or if they disagree on these or `others`."""
     rank = own_rank()
     view: dict[str, str] = {}
-    layouts: dict[str, Layout] = {}
+    layouts: dict[str, Sharding] = {}
 
     def report() -> dict[str, Any]:
         """What only this rank knows, where the placements do not say it."""
@@ -93,27 +84,29 @@ def collect_shards(
                 view[name] = f"ShardedTensor {tensor.dtype} {tuple(tensor.size())}"
                 facts[name] = list(_local_shards(tensor))
                 continue
-            layout = layouts[name] = layout_of(tensor)
-            partial = None in layout.cuts and [placement for placement in tensor.placements if placement.is_partial()]
-            view[name] = f"DTensor {tensor.dtype} {layout.shape} {layout}{f' {partial}' if partial else ''}"
+            layout = layouts[name] = dtensor_sharding(tensor)
+            partial = None in layout.placements and [
+                placement for placement in tensor.placements if placement.is_partial()
+            ]
+            view[name] = f"DTensor {tensor.dtype} {layout.shape} {describe(layout)}{f' {partial}' if partial else ''}"
             try:
-                layout.grid.check()
+                layout.mesh.check()
             except InvalidValue as error:
                 raise InvalidValue(f"{name}: {error}") from None
             try:
-                if (at := layout.grid.coordinates().get(rank)) is not None:
+                if (at := layout.mesh.coordinates().get(rank)) is not None:
                     found = tuple(internals.local_tensor(tensor).shape)
                     if layout.is_ambiguous():
                         facts[name] = at, found
-                    elif found != getattr(layout.holding(rank), "shape", None):
-                        is_nested(layout.shape, layout.grid.shape, layout.cuts, {at: found})
+                    elif found != getattr(layout.shard(rank), "shape", None):
+                        layout.fitted_to({at: found})
             except InvalidValue as error:
                 raise InvalidValue(f"{name}: {error}. Pass shape and stride to DTensor.from_local.") from None
         return facts
 
     reports = dict(zip(ranks.members, ranks.run_and_gather(report), strict=True))
     ranks.agree(view)
-    found: dict[int, Shards] = {}
+    found: dict[int, LiveShards] = {}
     for name in sorted(tensors):  # reducing a Partial is a collective, so the order must be the same everywhere
         if id(tensor := tensors[name]) not in found:
             facts = {member: report[name] for member, report in reports.items() if name in report}
@@ -124,20 +117,22 @@ def collect_shards(
     return {name: found[id(tensor)] for name, tensor in tensors.items()}
 
 
-def _of_dtensor(name: str, tensor: DTensor, layout: Layout, rank: int, shapes: list[tuple[Shape, Shape]]) -> Shards:
+def _of_dtensor(
+    name: str, tensor: DTensor, layout: Sharding, rank: int, shapes: list[tuple[Shape, Shape]]
+) -> LiveShards:
     if shapes:
         try:
-            layout = layout._replace(nested=is_nested(layout.shape, layout.grid.shape, layout.cuts, dict(shapes)))
+            layout = layout.fitted_to(dict(shapes))
         except InvalidValue as error:
             raise InvalidValue(f"{name}: {error}.") from None
-    if None in layout.cuts and any(placement.is_partial() for placement in tensor.placements):
+    if None in layout.placements and any(placement.is_partial() for placement in tensor.placements):
         tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
-    local, shard = resolved(internals.local_tensor(tensor)), layout.holding(rank)
+    local, shard = resolved(internals.local_tensor(tensor)), layout.shard(rank)
     if shard and not local.numel():  # torch has several shapes for a shard of no elements
         local = torch.empty(shard.shape, dtype=local.dtype, device=local.device)
     boxes = shard.boxes if shard else ()
     pieces = {box: local if len(boxes) == 1 else local[inside.slices] for inside, box in boxes}
-    return Shards(layout.shape, local.dtype, local.device, layout.holders(), pieces, layout, layout.grid.ranks[0])
+    return LiveShards(layout.shape, local.dtype, local.device, layout.holders(), pieces, layout, layout.mesh.ranks[0])
 
 
 def _local_shards(tensor: ShardedTensor) -> dict[Box, torch.Tensor]:
@@ -147,7 +142,7 @@ def _local_shards(tensor: ShardedTensor) -> dict[Box, torch.Tensor]:
     return {box: shard for box, shard in shards.items() if box.size}
 
 
-def _of_sharded(name: str, tensor: ShardedTensor, boxes: Mapping[int, list[Box]]) -> Shards:
+def _of_sharded(name: str, tensor: ShardedTensor, boxes: Mapping[int, list[Box]]) -> LiveShards:
     """The ranks' own reports say who holds what, since the metadata counts ranks in varying ways."""
     shape, held = tuple(tensor.size()), {}  # type: ignore[var-annotated]
     for member, found in boxes.items():
@@ -161,7 +156,9 @@ def _of_sharded(name: str, tensor: ShardedTensor, boxes: Mapping[int, list[Box]]
     holders = tuple((box, tuple(ranks)) for box, ranks in held.items())
     grid = MeshSpec(tuple(boxes), (len(boxes),), ("shard",))
     alike = [
-        layout for axis in range(len(shape)) if (layout := Layout(shape, grid, (ShardDim(axis),))).holders() == holders
+        layout
+        for axis in range(len(shape))
+        if (layout := Sharding(shape, grid, (ShardDim(axis),))).holders() == holders
     ]
     device = tensor.local_shards()[0].tensor.device if tensor.local_shards() else torch.device("cpu")
-    return Shards(shape, tensor.dtype, device, holders, _local_shards(tensor), next(iter(alike), None))
+    return LiveShards(shape, tensor.dtype, device, holders, _local_shards(tensor), next(iter(alike), None))

@@ -15,12 +15,13 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.tree import KeyPath, labels
 from bridge.core.values import Refused
 from bridge.pytorch import internals
-from bridge.pytorch.shards import SHARDED, Shards, collect_shards
+from bridge.pytorch.placements import describe
+from bridge.pytorch.shards import SHARDED, LiveShards, collect_shards
 from bridge.pytorch.tensors import TorchTensor, is_wrapper, numpy_dtype, resolved, twins
 
 
 class TorchDistributed(DistributedTensor):
-    def __init__(self, shards: Shards, live: Any = None) -> None:
+    def __init__(self, shards: LiveShards, live: Any = None) -> None:
         dtype = numpy_dtype(shards.dtype)
         assert dtype is not None
 
@@ -29,11 +30,11 @@ class TorchDistributed(DistributedTensor):
 
         super().__init__(shards.shape, dtype, shards.holders, local)
         self.shards, self.live, self.abstract = shards, live, shards.device.type == "meta"
-        self.sharding = str(shards.layout) if shards.layout else self.describe("shard")
+        self.sharding = describe(shards.sharding) if shards.sharding else self.describe("shard")
 
 
 def data_of(tensor: LazyTensor) -> Any:
-    """A live torch tensor's own data, as a tensor or as Shards. None for any other tensor."""
+    """A live torch tensor's own data, as a tensor or as LiveShards. None for any other tensor."""
     if isinstance(tensor, TorchDistributed):
         return tensor.shards
     return resolved(tensor.live) if isinstance(tensor, TorchTensor) else None
@@ -103,7 +104,7 @@ def refusal_of(tensor: torch.Tensor) -> Refused | None:
     return None
 
 
-def _lazy(tensor: Any, shards: Shards | None) -> LazyTensor | Refused:
+def _lazy(tensor: Any, shards: LiveShards | None) -> LazyTensor | Refused:
     if refused := refusal_of(tensor):
         return refused
     lazy: LazyTensor

@@ -12,7 +12,7 @@ from bridge.core.ranks import Ranks
 from bridge.core.text import folded_lines, listed
 from bridge.core.tree import KeyPath, dotted, flatten
 from bridge.pytorch import internals, names
-from bridge.pytorch.reshard import Place
+from bridge.pytorch.reshard import TensorTarget
 from bridge.pytorch.shards import SHARDED
 from bridge.pytorch.source import identity, ties
 from bridge.pytorch.tensors import as_bytes, resolved, unwrapped
@@ -32,7 +32,7 @@ def check_ties(
     groups: Iterable[list[str]],
     values: Mapping[str, Any],
     live: Mapping[str, Any],
-    places: Mapping[str, Place],
+    places: Mapping[str, TensorTarget],
     problems: Problems,
 ) -> None:
     """Name the tied entries whose values differ in this rank's shards, once they have the model's dtype."""
@@ -75,7 +75,7 @@ def _lost_ties(like: Mapping[KeyPath, Any], result: Mapping[KeyPath, Any]) -> li
     return pairs
 
 
-def _shards(value: Any, place: Place) -> list[torch.Tensor]:
+def _shards(value: Any, place: TensorTarget) -> list[torch.Tensor]:
     return _local(value if isinstance(value, SHARDED) else place.cut(value))
 
 

@@ -13,14 +13,14 @@ from torch.optim import Optimizer
 
 from bridge.core.box import Box
 from bridge.core.errors import InvalidType, InvalidValue
-from bridge.core.placements import ShardDim
 from bridge.core.ranks import Ranks
+from bridge.core.sharding import ShardDim, Sharding
 from bridge.core.tree import flatten
 from bridge.pytorch import fsdp1, names
 from bridge.pytorch.fsdp1 import Flattened
-from bridge.pytorch.layouts import Layout, grid_of
-from bridge.pytorch.reshard import Place
-from bridge.pytorch.shards import SHARDED, layout_of, ranks_for
+from bridge.pytorch.placements import dtensor_sharding, mesh_spec
+from bridge.pytorch.reshard import TensorTarget
+from bridge.pytorch.shards import SHARDED, ranks_holding
 
 
 class TrainingState:
@@ -33,18 +33,18 @@ class TrainingState:
         self.names = names.parameters(model)
         self.is_meta = any(parameter.is_meta for parameter in self.names)
         self._spread = [*self.names, *meshes.values()]
-        self.ranks = ranks_for(self._spread)
+        self.ranks = ranks_holding(self._spread)
 
     def team_with(self, state: Any) -> Ranks:
         """The ranks that hold the model and `state` together. A state may be sharded where the model is not."""
         sharded = [leaf for leaf in flatten(state).values() if _is_cut(leaf)]
-        return ranks_for([*self._spread, *sharded]) if sharded else self.ranks
+        return ranks_holding([*self._spread, *sharded]) if sharded else self.ranks
 
     def replicas(self) -> Ranks:
         """The team, or for a model that is not sharded, DDP's ranks or else all."""
         if self.ranks.size > 1 or not dist.is_initialized():
             return self.ranks
-        return ranks_for([], self.ddp_group or dist.group.WORLD)
+        return ranks_holding([], self.ddp_group or dist.group.WORLD)
 
     @property
     def ddp_group(self) -> Any:
@@ -85,7 +85,7 @@ class TrainingState:
 
 def _is_cut(leaf: Any) -> bool:
     if isinstance(leaf, DTensor):
-        return any(layout_of(leaf).cuts)
+        return any(dtensor_sharding(leaf).placements)
     return isinstance(leaf, SHARDED)
 
 
@@ -98,12 +98,12 @@ def extras(optimizer: Optimizer) -> dict[Any, Any]:
     return {key: value for key, value in optimizer.state.items() if not isinstance(key, torch.Tensor)}
 
 
-def by_rows(part: Flattened, device: torch.device) -> Place:
+def row_target(part: Flattened, device: torch.device) -> TensorTarget:
     """How a parameter of FSDP1 is sharded in a state: by rows, as FSDP2 would have it."""
     if part.mesh is None:
-        return Place(device)
+        return TensorTarget(device)
     cuts = (*[None] * (part.mesh.ndim - 1), ShardDim(0))
-    return Place(device, Layout(part.shape, grid_of(part.mesh), cuts), part.mesh)
+    return TensorTarget(device, Sharding(part.shape, mesh_spec(part.mesh), cuts), part.mesh)
 
 
 def as_run(box: Box, part: Flattened) -> Box:

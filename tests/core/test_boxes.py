@@ -9,7 +9,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from bridge.core.box import Box, tile_shape, tiling_fault
 from bridge.core.copy import copy_into
-from bridge.core.placements import ShardDim, holding
+from bridge.core.sharding import MeshSpec, ShardDim, Sharding
 from bridge.storage.byte_sources import Memory
 from bridge.storage.strided import StridedTensor
 
@@ -69,5 +69,6 @@ def test_shards_are_those_that_torch_cuts():
                 (ShardDim(0, tp), True): chunk(chunk(whole, Shard(0), tp, j), Shard(0), dp, i),
             }
             for (cut, nested), expected in by_torch.items():
-                boxes = holding((rows,), (dp, tp), (cut, ShardDim(0)), (i, j), nested).boxes
+                mesh = MeshSpec(range(dp * tp), (dp, tp), ("dp", "tp"))
+                boxes = Sharding((rows,), mesh, (cut, ShardDim(0)), nested).shard_at((i, j)).boxes
                 assert [row for _, box in boxes for row in range(*box.ranges[0])] == expected.tolist()

@@ -12,8 +12,8 @@ import numpy as np
 from bridge.core import dtypes, limits
 from bridge.core.elementwise import Computed, cast
 from bridge.core.errors import BridgeError, Damaged
-from bridge.core.placements import Cuts, ShardDim
 from bridge.core.roles import Role
+from bridge.core.sharding import Placements, ShardDim
 from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.tree import flatten
 from bridge.core.values import HARMLESS, Faulty, Pickled, Refused, refusal_in
@@ -49,7 +49,7 @@ class RankShards(Refused):
     dtype: np.dtype
     tensors: list[LazyTensor]
     starts: list[tuple[int, ...]]  # a ShardedTensor's offsets, or a DTensor's coordinate in its mesh
-    cuts: Cuts | None = None
+    placements: Placements | None = None
 
 
 def _numpy_dtype(record: Record) -> np.dtype | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from bridge.core.box import Box
 from bridge.core.errors import BridgeError, InvalidValue, parsing
-from bridge.core.placements import holding, is_nested
+from bridge.core.sharding import MeshSpec, Sharding
 from bridge.core.tensor import ChunkedTensor, LazyTensor
 from bridge.core.tree import dotted, flatten, nest, walk
 from bridge.core.values import Faulty, Refused, entry_or_fault, raise_faults
@@ -97,22 +97,24 @@ def _merged(trees: Sequence[Any], where: Path, prefix: tuple = ()) -> Any:
 
 def _assembled(name: str, ranks: Sequence[RankShards]) -> LazyTensor | Refused:
     first = ranks[0]
-    if any((rank.shape, rank.dtype, rank.cuts) != (first.shape, first.dtype, first.cuts) for rank in ranks):
+    if any((rank.shape, rank.dtype, rank.placements) != (first.shape, first.dtype, first.placements) for rank in ranks):
         return Refused("has different shapes, dtypes or placements on different ranks")
     shards = [(at, tensor) for rank in ranks for at, tensor in zip(rank.starts, rank.tensors, strict=True)]
     copies: dict[Box, list[LazyTensor]] = {}
-    if first.cuts is None:
+    if first.placements is None:
         for at, tensor in shards:
             copies.setdefault(Box.at(at, tensor.shape), []).append(tensor)
     elif shards:
         # How a mesh pickles its shape changes between releases, but the ranks' coordinates tell it as well.
-        mesh = tuple(max(column) + 1 for column in zip(*(at for at, _ in shards), strict=True))
+        mesh = MeshSpec.spanning([at for at, _ in shards])
         try:
-            nested = is_nested(first.shape, mesh, first.cuts, {at: tensor.shape for at, tensor in shards})
+            sharding = Sharding(first.shape, mesh, first.placements).fitted_to(
+                {at: tensor.shape for at, tensor in shards}
+            )
         except InvalidValue as error:
             return Refused(f"lacks some rank's file: {error}. Give the folder that holds them all")
         for at, tensor in shards:
-            for local, whole in holding(first.shape, mesh, first.cuts, at, nested).boxes:
+            for local, whole in sharding.shard_at(at).boxes:
                 copies.setdefault(whole, []).append(Sliced(tensor, local))
     boxes = [box for box in copies if box.size]
     pieces = [agreed(name, copies[box]) for box in boxes]
