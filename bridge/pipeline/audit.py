@@ -1,6 +1,7 @@
 """Reads a checkpoint's stored bytes, and checks them against its checksums."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from bridge.core import executor
@@ -30,7 +31,9 @@ class Audit:
 
 def _pieces(tensor: LazyTensor) -> Iterator[LazyTensor]:
     """The stored arrays and absent chunks that `tensor` is read from."""
-    parts = list(map(tensor.piece, range(len(tensor.starts)))) if isinstance(tensor, ChunkedTensor) else tensor.inputs
+    parts = tensor.inputs
+    if isinstance(tensor, ChunkedTensor):
+        parts = [tensor.piece(row) for row in range(len(tensor.starts))]
     if not parts:
         yield tensor
     for part in parts:
@@ -38,6 +41,7 @@ def _pieces(tensor: LazyTensor) -> Iterator[LazyTensor]:
 
 
 def audit(tensors: Mapping[str, LazyTensor], progress: ProgressCallback | None) -> Audit:
+    """Read every stored byte of these tensors, once."""
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
     result = Audit()
     seen: set[ByteSource] = set()
@@ -62,16 +66,18 @@ def audit(tensors: Mapping[str, LazyTensor], progress: ProgressCallback | None) 
 
 def absent_chunk_notes(tensors: Mapping[str, LazyTensor], where: str) -> list[str]:
     """A warning of the chunks that read as zeros because they are not there."""
-    counts = {}
+    names = []
+    count = 0
     for name, tensor in tensors.items():
-        try:
-            counts[name] = sum(isinstance(piece, AbsentChunk) for piece in _pieces(tensor))
-        except BridgeError:
-            continue  # reading its data reports that
-    if not (names := [name for name, count in counts.items() if count]):
+        with suppress(BridgeError):  # reading its data reports that
+            absent = [piece for piece in _pieces(tensor) if isinstance(piece, AbsentChunk)]
+            if absent:
+                names.append(name)
+                count += len(absent)
+    if not names:
         return []
     return [
-        f"{where} has {counted(sum(counts.values()), 'absent chunk')}, in {listed(folded_lines(names), 10)}. Such "
+        f"{where} has {counted(count, 'absent chunk')}, in {listed(folded_lines(names), 10)}. Such "
         "chunks read as zeros, and were not checked: this Orbax left out those that held only zeros, so a lost one "
         "looks the same."
     ]

@@ -6,15 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bridge.core.budget import Budget
-from bridge.core.errors import BridgeError
 from bridge.core.overflow import overflow_notes
 from bridge.core.ranks import Ranks
-from bridge.core.replicas import differing, warn_differing
-from bridge.core.tensor import LazyTensor
-from bridge.core.tree import children, flatten, labels, walk
 from bridge.formats.checkpoint import Writer
 from bridge.pipeline import write
 from bridge.pipeline.destination import Destination, side_of
+from bridge.pipeline.live_ranks import align_replicas
 from bridge.pipeline.overwrite import plan_replacement
 from bridge.pipeline.plan import Options, plan_for, summarised
 from bridge.pipeline.source import Source, open_source
@@ -43,28 +40,48 @@ class Conversion:
         started = time.perf_counter()
         source = open_source(self.source, ranks, selection=self.options.selection)
         like = None if self.like is None else open_source(self.like, ranks, "like")
-        replicas_differ = _align_replicas(source, ranks)
+        replicas_differ = align_replicas(source, ranks)
+        return ranks.run_checked(lambda: self._plan(source, like, replicas_differ, started))
 
-        def plan() -> Prepared:
-            options = replace(self.options, rules=collect(self.options.rules))
-            destination = Destination.of(self.destination, source, like, self.to, self.step, self.item)
-            planned = plan_for(source, side_of(destination.format), like, options, written=True)
-            offset = sections_of(options.rules).step_offset
-            if None not in (offset, planned.count, self.step) and self.step != (
-                number := (planned.count or 0) + (offset or 0)
-            ):
-                planned.notes.append(
-                    f"After {planned.count} steps, this trainer numbers the folder {number}, not {self.step}."
-                )
-            writer = destination.writer(planned, source, like, Budget.of(self.max_memory), self.notes)
-            summary = summarised(planned, destination.format)
-            return Prepared(self, source, destination, writer, summary, replicas_differ, started, list(planned.notes))
+    def _plan(self, source: Source, like: Source | None, replicas_differ: bool, started: float) -> "Prepared":
+        options = replace(self.options, rules=collect(self.options.rules))
+        destination = Destination.of(self.destination, source, like, self.to, self.step, self.item)
+        planned = plan_for(source, side_of(destination.format), like, options, written=True)
+        planned.notes.extend(self._step_notes(planned.count, sections_of(options.rules).step_offset))
+        writer = destination.writer(planned, source, like, Budget.of(self.max_memory), self.notes)
+        return Prepared(
+            conversion=self,
+            source=source,
+            destination=destination,
+            writer=writer,
+            plan=summarised(planned, destination.format),
+            replicas_differ=replicas_differ,
+            started=started,
+            warnings=list(planned.notes),
+        )
 
-        return ranks.run_checked(plan)
+    def _step_notes(self, count: int | None, offset: int | None) -> list[str]:
+        """A warning if `step` is not the number that the JAX trainer gives its folder after `count` steps."""
+        if count is None or offset is None or self.step in (None, count + offset):
+            return []
+        return [f"After {count} steps, this trainer numbers the folder {count + offset}, not {self.step}."]
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A conversion that is planned, and has written nothing yet.
+
+    Attributes:
+        conversion: What was asked for.
+        source: The opened source.
+        destination: Where the output goes, and in which format.
+        writer: The planned tensors, as that format lays them out.
+        plan: The plan as the user sees it.
+        replicas_differ: Whether some entry that is not sharded differs between the ranks.
+        started: When the work began, by `time.perf_counter`.
+        warnings: The notes that do more than repeat what the user asked for. `run` adds its own.
+    """
+
     conversion: Conversion
     source: Source
     destination: Destination
@@ -72,11 +89,12 @@ class Prepared:
     plan: Plan
     replicas_differ: bool
     started: float
-    warnings: list[str]  # those of the notes that the user did not ask for; `run` adds its own
+    warnings: list[str]
 
     def checked_plan(self, ranks: Ranks) -> Plan:
         """The plan, with what it would delete. Raises if the destination cannot be written over. Collective."""
-        path, overwrite = self.destination.path, self.conversion.overwrite
+        path = self.destination.path
+        overwrite = self.conversion.overwrite
         replacement = ranks.run_on_root(lambda: plan_replacement(path, overwrite, self.writer.outline))
         return replace(self.plan, notes=(*self.plan.notes, *replacement.notes), deletes=replacement.deleted_paths)
 
@@ -86,52 +104,17 @@ class Prepared:
         plan = self.checked_plan(ranks)
         write.write(self.writer, path, self.conversion.overwrite, ranks, progress, self.replicas_differ)
         seconds = time.perf_counter() - self.started
-        late = (*plan.notes[len(self.plan.notes) :], *overflow_notes(self.writer.tensors, ranks))
-        self.warnings.extend(late)
-        notes = (*self.plan.notes, *late)
+        overwrite_notes = plan.notes[len(self.plan.notes) :]
+        overflows = overflow_notes(self.writer.tensors, ranks)
+        self.warnings.extend([*overwrite_notes, *overflows])
         return Report(
-            True, self.source.label, str(path), plan.format, plan.tensors, plan.nbytes, seconds, (), notes, plan
-        )
-
-
-class _Tensor(str):
-    """A tensor's name, in its place."""
-
-
-def _align_replicas(source: Source, ranks: Ranks) -> bool:
-    """Give every rank the first rank's order and plain values, and say whether anything unsharded differed."""
-    if source.checkpoint:
-        return False
-    entries = flatten(source.tree)
-    names = labels(entries)
-    check_processes(entries, ranks)
-    if ranks.size == 1:
-        return False
-    values = {names[path]: leaf for path, leaf in entries.items() if not isinstance(leaf, LazyTensor)}
-    ranks.agree(dict.fromkeys(values, "a plain value"))
-    whole = {
-        names[path]: leaf
-        for path, leaf in entries.items()
-        if not (isinstance(leaf, LazyTensor) and leaf.is_distributed) and children(leaf) is None
-    }
-    warn_differing(found := differing(whole, ranks), "The first rank's are written.")
-    outline = ranks.run_on_root(
-        lambda: walk(lambda path, leaf: leaf if names[path] in values else _Tensor(names[path]), source.tree)
-    )
-    tensors = {names[path]: leaf for path, leaf in entries.items()}
-    source.tree = walk(lambda _, leaf: tensors[leaf] if isinstance(leaf, _Tensor) else leaf, outline)
-    return bool(found)
-
-
-def check_processes(entries: dict, ranks: Ranks) -> None:
-    """A JAX array's shards are held by processes, which have to be the team's ranks."""
-    across = [
-        leaf.live for leaf in entries.values() if not getattr(getattr(leaf, "live", None), "is_fully_addressable", True)
-    ]
-    if across and (
-        ranks.size == 1 or ranks.all_gather(across[0].addressable_shards[0].device.process_index) != list(ranks.members)
-    ):
-        raise BridgeError(
-            "These JAX arrays span several processes. Initialise torch.distributed in them with the same ranks, or "
-            "save them with Orbax and convert that."
+            ok=True,
+            source=self.source.label,
+            destination=str(path),
+            format=plan.format,
+            tensors=plan.tensors,
+            nbytes=plan.nbytes,
+            seconds=seconds,
+            notes=(*plan.notes, *overflows),
+            plan=plan,
         )

@@ -40,16 +40,17 @@ def pair_up(
     expected: Mapping[str, Any], actual: Mapping[str, Any], is_selected: Callable[[str], bool]
 ) -> tuple[Pairs, list[str]]:
     """The tensors whose bits are yet to be compared, and the differences that show without reading them."""
-    faults = [f"{name}: it is missing from the converted checkpoint." for name in expected if name not in actual]
-    faults += [
-        f"{name}: the source has nothing for it." for name in actual if name not in expected and is_selected(name)
-    ]
+    missing = [name for name in expected if name not in actual]
+    extra = [name for name in actual if name not in expected and is_selected(name)]
+    faults = [f"{name}: it is missing from the converted checkpoint." for name in missing]
+    faults += [f"{name}: the source has nothing for it." for name in extra]
     pairs = {}
     for name, one in expected.items():
-        other = actual.get(name, one)
-        if isinstance(one, LazyTensor) and isinstance(other, LazyTensor) and repr(one) == repr(other):
-            if name in actual:
-                pairs[name] = one, other
+        if name not in actual:
+            continue
+        other = actual[name]
+        if _are_alike_tensors(one, other):
+            pairs[name] = one, other
         elif isinstance(other, Refused):
             faults.append(f"{name}: it {other.reason}.")
         elif not _same_plain_value(one, other):
@@ -57,7 +58,14 @@ def pair_up(
     return pairs, faults
 
 
+def _are_alike_tensors(one: Any, other: Any) -> bool:
+    if not isinstance(one, LazyTensor) or not isinstance(other, LazyTensor):
+        return False
+    return one.shape == other.shape and one.dtype == other.dtype
+
+
 def _same_plain_value(one: Any, other: Any) -> bool:
+    """A tensor of one element may stand for a number."""
     if isinstance(one, LazyTensor) and isinstance(other, LazyTensor):
         return False
     if isinstance(one, LazyTensor) or isinstance(other, LazyTensor):
@@ -67,48 +75,71 @@ def _same_plain_value(one: Any, other: Any) -> bool:
 
 def differences(pairs: Pairs, ranks: Ranks, progress: ProgressCallback | None) -> list[str]:
     """The first difference in each pair of tensors. Collective: each rank compares the shards that it holds."""
-    found: dict[str, str] = {}
+    first_faults: dict[str, str] = {}
     for faults in ranks.run_and_gather(lambda: _local_differences(pairs, ranks, progress)):
-        found = faults | found
-    return [found[name] for name in pairs if name in found]
+        first_faults = faults | first_faults
+    return [first_faults[name] for name in pairs if name in first_faults]
 
 
 def _local_differences(pairs: Pairs, ranks: Ranks, progress: ProgressCallback | None) -> dict[str, str]:
     budget = Budget.of()
-    shapes = {name: block_shape(one, budget) for name, (one, _) in pairs.items()}
-    spread = {
-        name for name, pair in pairs.items() if any(root.is_distributed for tensor in pair for root in roots(tensor))
+    blocks, unreachable = _own_blocks(pairs, ranks, budget)
+    meter = Meter(progress, sum(block.nbytes for block in blocks))
+
+    def compare(block: Block) -> str | None:
+        _, other = pairs[block.name]
+        fault = _difference(block, other)
+        meter.add(block.nbytes)
+        return fault
+
+    faults = {
+        name: f"{name}: no rank holds both sides of it, so it was not checked. Gather one." for name in unreachable
     }
+    for block, fault in zip(blocks, executor.run_blocks(compare, blocks, budget), strict=True):
+        if fault:
+            faults.setdefault(block.name, fault)
+    return faults
+
+
+def _difference(block: Block, other: LazyTensor) -> str | None:
+    """Where a block first differs from the same box of `other`, or why either cannot be read."""
+    try:
+        expected = block.load()
+        actual = block._replace(tensor=other).load(slot=1)
+    except BridgeError as error:
+        return str(error)
+    differs = bits(expected) != bits(actual)
+    if not differs.any():
+        return None
+    within_block = np.unravel_index(differs.argmax(), differs.shape)
+    position = [int(index) + start for index, start in zip(within_block, block.box.start, strict=True)]
+    return f"{block.name}: the bits differ, first at {position}."
+
+
+def _own_blocks(pairs: Pairs, ranks: Ranks, budget: Budget) -> tuple[list[Block], set[str]]:
+    """The blocks that this rank compares, and the names of the pairs that have parts which no rank can."""
+    expected = {name: one for name, (one, _) in pairs.items()}
+    shapes = {name: block_shape(tensor, budget) for name, tensor in expected.items()}
+    distributed = {name for name, pair in pairs.items() if any(map(_is_distributed, pair))}
     rank = ranks.members[ranks.rank]
-    found: dict[str, str] = {}
     blocks = []
-    for block in blocks_of({name: one for name, (one, _) in pairs.items()}, shapes):
-        if block.name not in spread:
-            blocks += [block] if ranks.rank == 0 else []  # as `convert` writes the first rank's
+    unreachable = set()
+    for block in blocks_of(expected, shapes):
+        if block.name not in distributed:
+            if ranks.rank == 0:  # as `convert` writes the first rank's
+                blocks.append(block)
             continue
         for box, holders in _by_holders(pairs[block.name], block.box, ranks):
             if rank in holders:
                 blocks.append(block._replace(box=box))
             elif holders.isdisjoint(ranks.members):
-                found[block.name] = f"{block.name}: no rank holds both sides of it, so it was not checked. Gather one."
+                unreachable.add(block.name)
                 break
-    meter = Meter(progress, sum(block.nbytes for block in blocks))
+    return blocks, unreachable
 
-    def check(block: Block) -> str | None:
-        try:
-            differs = bits(block.load()) != bits(block._replace(tensor=pairs[block.name][1]).load(slot=1))
-        except BridgeError as error:
-            return str(error)
-        meter.add(block.nbytes)
-        if not differs.any():
-            return None
-        at = np.add(np.unravel_index(differs.argmax(), differs.shape), block.box.start).astype(int).tolist()
-        return f"{block.name}: the bits differ, first at {at}."
 
-    for block, fault in zip(blocks, executor.run_blocks(check, blocks, budget), strict=True):
-        if fault:
-            found.setdefault(block.name, fault)
-    return found
+def _is_distributed(tensor: LazyTensor) -> bool:
+    return any(root.is_distributed for root in roots(tensor))
 
 
 def _by_holders(pair: tuple[LazyTensor, LazyTensor], box: Box, ranks: Ranks) -> Iterator[tuple[Box, frozenset[int]]]:
@@ -118,15 +149,21 @@ def _by_holders(pair: tuple[LazyTensor, LazyTensor], box: Box, ranks: Ranks) -> 
         needed = [frozenset(shard.ranks) for tensor in pair for shard, _ in shards_needed(tensor, part)]
         return frozenset.intersection(*needed) if needed else frozenset(ranks.members[:1])
 
-    if (common := holders(box)) or box.size == 1:
+    def cost(halves: list[Box]) -> tuple[int, int]:
+        """A cut is best if it leaves few halves to cut again, and then if it is even."""
+        unheld = [half for half in halves if not holders(half)]
+        return len(unheld), -halves[0].size
+
+    common = holders(box)
+    if common or box.size == 1:
         yield box, common
         return
     cuts = [_halves(box, axis) for axis, size in enumerate(box.shape) if size > 1]
-    for half in min(cuts, key=lambda halves: (sum(not holders(half) for half in halves), -halves[0].size)):
+    for half in min(cuts, key=cost):
         yield from _by_holders(pair, half, ranks)
 
 
 def _halves(box: Box, axis: int) -> list[Box]:
     tile = list(box.shape)
-    tile[axis] = -(-tile[axis] // 2)
+    tile[axis] = (tile[axis] + 1) // 2
     return list(box.tiles(tuple(tile)))

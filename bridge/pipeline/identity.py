@@ -17,6 +17,8 @@ _MOST_LINES = 10
 
 
 class _Identity(NamedTuple):
+    """What one rank knows of its checkpoint, in words that can be compared."""
+
     facts: dict[str, str]
     is_complete: bool  # a copy that has lost a file is still the same checkpoint
 

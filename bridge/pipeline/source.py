@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.errors import BridgeError, InvalidType
-from bridge.core.ranks import Ranks, Reach
+from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.text import listed
 from bridge.core.tree import children, flatten, is_instance, labels, walk
@@ -27,13 +27,23 @@ from bridge.rules.statements import Rules, named_sizes
 
 @dataclass
 class Source:
+    """A source or a template, opened.
+
+    Attributes:
+        tree: Its entries, with lazy tensors in place of arrays.
+        side: "torch" or "jax", or "" for a tree that has neither's arrays.
+        checkpoint: The checkpoint that it is, if it was given as a path.
+        given: What the user passed.
+    """
+
     tree: Any
-    side: str  # "torch" or "jax", or "" for a tree that has neither's arrays
+    side: str
     checkpoint: Checkpoint | None = None
     given: Any = None
 
     @property
     def label(self) -> str:
+        """What reports call it."""
         return os.fspath(self.given) if self.checkpoint else "state in memory"
 
     @property
@@ -43,6 +53,7 @@ class Source:
 
     @property
     def folder(self) -> Path | None:
+        """The folder that holds its files, if it has any."""
         return self.checkpoint.folder if self.checkpoint else None
 
     def config(self, rules: Rules) -> dict[str, int]:
@@ -68,11 +79,18 @@ class Source:
         return replace(self, tree={item: self.tree}) if item in starts else self
 
 
-def is_path(source: Any) -> bool:
+def is_path(source: object) -> bool:
+    """Whether a source or a template names a checkpoint, and is not a state in memory."""
     return isinstance(source, str | os.PathLike)
 
 
+def spans_processes(leaf: Any) -> bool:
+    """Whether it is a JAX array with shards in other processes."""
+    return is_instance(leaf, "jax", "Array") and not leaf.is_fully_addressable
+
+
 def _plain(tree: Any) -> Any:
+    """Any pytree in plain containers. If JAX was never imported, it is so already."""
     if "jax" not in sys.modules:
         return tree
     from bridge.pytrees.structure import plain
@@ -80,61 +98,76 @@ def _plain(tree: Any) -> Any:
     return plain(tree)
 
 
-def ranks_for(trees: Iterable[Any], group: Any = None, reach: Reach = Reach.MESH) -> Ranks:
+def ranks_for(trees: Iterable[Any], group: Any = None, reach: str = "mesh") -> Ranks:
     """The ranks that must work on these trees, paths and meshes together."""
     if "torch" not in sys.modules or not sys.modules["torch"].distributed.is_initialized():
         return Ranks()
     from bridge.pytorch import shards
 
-    leaves = [
-        leaf
-        for tree in trees
-        for leaf in flatten(tree if is_instance(tree, "torch", "Tensor") else _plain(tree)).values()
-    ]
-    across_processes = any(is_instance(leaf, "jax", "Array") and not leaf.is_fully_addressable for leaf in leaves)
+    leaves: list[Any] = []
+    for tree in trees:
+        if is_instance(tree, "torch", "Tensor"):
+            leaves.append(tree)
+        else:
+            leaves += flatten(_plain(tree)).values()
     ranks = shards.ranks_holding(leaves, group, reach)
-    return (
-        shards.ranks_holding([], sys.modules["torch"].distributed.group.WORLD)
-        if across_processes and ranks.size == 1
-        else ranks
-    )
+    if ranks.size == 1 and any(map(spans_processes, leaves)):
+        world = sys.modules["torch"].distributed.group.WORLD
+        return shards.ranks_holding([], world)
+    return ranks
 
 
 def open_source(given: Any, ranks: Ranks, what: str = "source", selection: Selection | None = None) -> Source:
-    """Collective over `ranks`, whose ranks must all have the entries in `selection` alike."""
-    if is_path(given):
-        checkpoint = ranks.run_checked(lambda: open_checkpoint(given))
-        if what == "like":
-            raise_faults(checkpoint.tree)
-        else:
-            check_same(checkpoint, selection or Selection(), ranks)
-        return Source(checkpoint.tree, "jax" if checkpoint.format == "orbax" else "torch", checkpoint, given)
+    """Open a checkpoint's metadata, or wrap a state's arrays as lazy tensors. Collective.
+
+    Args:
+        given: A path, or a tree in memory.
+        ranks: The processes that open it together.
+        what: The argument that it was given as, for messages. A "like" must have no faulty entry.
+        selection: The entries of a checkpoint that must be the same on every rank. By default, all.
+    """
+    if not is_path(given):
+        return _open_state(given, ranks, what)
+    checkpoint = ranks.run_checked(lambda: open_checkpoint(given))
+    if what == "like":
+        raise_faults(checkpoint.tree)
+    else:
+        check_same(checkpoint, selection or Selection(), ranks)
+    return Source(checkpoint.tree, "jax" if checkpoint.format == "orbax" else "torch", checkpoint, given)
+
+
+def _open_state(given: Any, ranks: Ranks, what: str) -> Source:
     tree = ranks.run_checked(lambda: _checked(given, what))
     entries = flatten(tree)
     names = labels(entries)
     in_torch = {path: leaf for path, leaf in entries.items() if is_instance(leaf, "torch", "Tensor")}
-    in_jax = {
-        p: leaf
-        for p, leaf in entries.items()
-        if any(is_instance(leaf, "jax", k) for k in ("Array", "ShapeDtypeStruct"))
-    }
+    in_jax = {path: leaf for path, leaf in entries.items() if _is_jax_array(leaf)}
+    in_numpy = {path: leaf for path, leaf in entries.items() if isinstance(leaf, np.ndarray)}
     ranks.agree({names[path]: f"{leaf.dtype} {tuple(leaf.shape)}" for path, leaf in (in_torch | in_jax).items()})
-    lazy: dict[tuple, Any] = {}
+
+    lazy = _lazy_arrays(in_jax | in_numpy)
+    side = "jax" if in_jax else ""
     if in_torch:
         from bridge.pytorch.source import lazy_tensors
 
-        lazy = lazy_tensors(in_torch, ranks)
-    made: dict[int, Any] = {}
-    for path, leaf in entries.items():
-        if path in in_jax or isinstance(leaf, np.ndarray):
-            if id(leaf) not in made:
-                made[id(leaf)] = _lazy_array(leaf)
-            lazy[path] = made[id(leaf)]
-    side = "torch" if in_torch else "jax" if in_jax else ""
+        lazy |= lazy_tensors(in_torch, ranks)
+        side = "torch"
     return Source(walk(lambda path, leaf: lazy.get(path, leaf), tree), side, given=given)
 
 
+def _is_jax_array(leaf: object) -> bool:
+    return is_instance(leaf, "jax", "Array") or is_instance(leaf, "jax", "ShapeDtypeStruct")
+
+
+def _lazy_arrays(arrays: Mapping[tuple, Any]) -> dict[tuple, LazyTensor | Refused]:
+    """A lazy tensor for each JAX or NumPy array. One array under two paths is one tensor: a tie."""
+    distinct = {id(array): array for array in arrays.values()}
+    lazy = {identity: _lazy_array(array) for identity, array in distinct.items()}
+    return {path: lazy[id(array)] for path, array in arrays.items()}
+
+
 def _checked(given: Any, what: str) -> Any:
+    """A state in plain containers, or an error if it is no state."""
     tree = _plain(given)
     if is_instance(tree, "torch.nn", "Module") or is_instance(tree, "torch.optim", "Optimizer"):
         raise InvalidType(

@@ -1,5 +1,6 @@
 """Checks a checkpoint against its checksums, or two against each other."""
 
+import itertools
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,9 +13,9 @@ from bridge.core.tree import dotted, flatten
 from bridge.core.values import Refused, raise_faults
 from bridge.formats.checkpoint import Checkpoint
 from bridge.pipeline.audit import absent_chunk_notes, audit
-from bridge.pipeline.convert import check_processes
 from bridge.pipeline.destination import storable, storable_plan
-from bridge.pipeline.differences import by_name, differences, pair_up
+from bridge.pipeline.differences import Pairs, by_name, differences, pair_up
+from bridge.pipeline.live_ranks import check_processes
 from bridge.pipeline.plan import Options, plan_for
 from bridge.pipeline.source import Source, is_path, open_source, ranks_for
 from bridge.planning.builder import has_value
@@ -29,6 +30,8 @@ from bridge.types import ProgressCallback
 
 @dataclass
 class _Findings:
+    """The tensors that a check covered, what is wrong, and what it could not cover."""
+
     checked: list[LazyTensor]
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -37,7 +40,7 @@ class _Findings:
 def run_verification(
     given: Any, converted: Any, like: Any, options: Options, progress: ProgressCallback | None
 ) -> Report:
-    """Collective, if either side is sharded live state."""
+    """Check `given` against its checksums, or against `converted`. Collective, if either is sharded live state."""
     started = time.perf_counter()
     ranks = ranks_for([side for side in (given, converted) if not is_path(side)], reach=Reach.ROOT)
     source = open_source(given, ranks)
@@ -95,47 +98,70 @@ def _check_conversion(
     ranks: Ranks,
     progress: ProgressCallback | None,
 ) -> _Findings:
+    """Check `other` against its checksums, and then against what converting `source` gives."""
     for side in (source, other):
-        check_processes(flatten(side.tree), ranks)
+        check_processes(flatten(side.tree).values(), ranks)
     notes = [*source.notes, *other.notes]
     if other.checkpoint:
-        raise_faults(other.tree)
-        stored = dict(list(other.checkpoint.stored.items())[ranks.rank :: ranks.size])
-        if faults := [
-            fault for found in ranks.run_and_gather(lambda: audit(stored, progress).faults) for fault in found
-        ]:
-            return _Findings(_tensors(other.tree), faults, notes)
+        damage = _audit_together(other.checkpoint, ranks, progress)
+        if damage:
+            return _Findings(_tensors(other.tree), damage, notes)
         notes += absent_chunk_notes(other.checkpoint.stored, other.label)
 
-    def match() -> tuple[Any, list[str]]:
-        planned = _expected(source, other, like, options)
-        expected, origin = storable_plan(planned, "orbax")
-        actual = other.tree if other.checkpoint else storable(other.tree, "orbax")
-        pairs, faults = pair_up(by_name(expected), by_name(actual), replace(options.selection, subtree=None).wants)
-        notes.extend(planned.notes)
-        if source.checkpoint and source.checkpoint.format == "orbax":
-            used = {root for tensor, _ in pairs.values() for root in roots(tensor)}
-            arrays = {name: tensor for name, tensor in source.checkpoint.stored.items() if tensor in used}
-            notes.extend(absent_chunk_notes(arrays, source.label))
-        kept = _check_kept(planned, origin, other)
-        notes.extend(kept.notes)
-        return pairs, faults + kept.faults
+    pairs, findings = ranks.run_checked(lambda: _match(source, other, like, options))
+    faults = ranks.all_gather(findings.faults)[0]  # `convert` writes the first rank's plain values
+    faults += differences(pairs, ranks, progress)
+    return _Findings(findings.checked, faults, notes + findings.notes)
 
-    pairs, faults = ranks.run_checked(match)
-    faults = ranks.all_gather(faults)[0]  # `convert` writes the first rank's plain values
-    return _Findings([tensor for tensor, _ in pairs.values()], faults + differences(pairs, ranks, progress), notes)
+
+def _audit_together(checkpoint: Checkpoint, ranks: Ranks, progress: ProgressCallback | None) -> list[str]:
+    """The damage in a checkpoint, of which each rank reads a part. Collective."""
+    raise_faults(checkpoint.tree)
+    own = dict(list(checkpoint.stored.items())[ranks.rank :: ranks.size])
+    faults_by_rank = ranks.run_and_gather(lambda: audit(own, progress).faults)
+    return list(itertools.chain(*faults_by_rank))
+
+
+def _match(source: Source, other: Source, like: Source | None, options: Options) -> tuple[Pairs, _Findings]:
+    """The tensors to compare, and all that can be found without reading them."""
+    planned = _expected(source, other, like, options)
+    expected, origin = storable_plan(planned, "orbax")
+    actual = other.tree if other.checkpoint else storable(other.tree, "orbax")
+    is_selected = replace(options.selection, subtree=None).wants
+    pairs, faults = pair_up(by_name(expected), by_name(actual), is_selected)
+    checked = [tensor for tensor, _ in pairs.values()]
+
+    notes = list(planned.notes)
+    if source.checkpoint and source.checkpoint.format == "orbax":
+        used = {root for tensor in checked for root in roots(tensor)}
+        arrays = {name: tensor for name, tensor in source.checkpoint.stored.items() if tensor in used}
+        notes += absent_chunk_notes(arrays, source.label)
+    kept = _check_kept(planned, origin, other)
+    return pairs, _Findings(checked, faults + kept.faults, notes + kept.notes)
+
+
+def _origin_of(source: Source) -> Provenance | None:
+    return source.checkpoint.manifest.origin if source.checkpoint else None
 
 
 def _expected(source: Source, other: Source, like: Source | None, options: Options) -> Planned:
     """What converting `source` would give. The bridge.json of `other` supplies what is not given."""
-    origin = other.checkpoint and other.checkpoint.manifest.origin
-    own = source.checkpoint and source.checkpoint.manifest.origin
-    if origin and not (own and own.rules == origin.rules and source.side == other.side):
-        options = replace(
-            options, rules=options.rules or from_data(origin.rules), direction=options.direction or origin.direction
-        )
-        like = like or (other if origin.had_like else None)
+    origin = _origin_of(other)
+    if origin and not _is_copy(source, other):
+        rules = options.rules or from_data(origin.rules)
+        options = replace(options, rules=rules, direction=options.direction or origin.direction)
+        if like is None and origin.had_like:
+            like = other
     return plan_for(source, other.side or source.side, like, options, written=True)
+
+
+def _is_copy(source: Source, other: Source) -> bool:
+    """Whether `other` has only kept the source's own way back, so that its rules were applied already."""
+    own = _origin_of(source)
+    copied = _origin_of(other)
+    if own is None or copied is None:
+        return False
+    return own.rules == copied.rules and source.side == other.side
 
 
 def _check_kept(planned: Planned, origin: Provenance | None, other: Source) -> _Findings:
@@ -143,12 +169,13 @@ def _check_kept(planned: Planned, origin: Provenance | None, other: Source) -> _
     names = {entry.source.replace("/", ".") for entry in planned.entries if entry.status == "stored" and entry.source}
     if not names or origin is None:
         return _Findings([])
-    recorded = other.checkpoint and other.checkpoint.manifest.origin
+    recorded = _origin_of(other)
     if not recorded:
         unchecked = listed(folded_lines(sorted(names)), 10)
         return _Findings([], notes=[f"{other.label} has no place for {unchecked}, which were not checked."])
 
-    expected, actual = _values_in(origin), _values_in(recorded)
+    expected = _values_in(origin)
+    actual = _values_in(recorded)
     wanted = [name for name in expected if name in actual or _is_under(name.replace("/", "."), names)]
     pairs, faults = pair_up({name: expected[name] for name in wanted}, actual, lambda name: False)
     return _Findings([], [f"In bridge.json, {fault}" for fault in faults + differences(pairs, Ranks(), None)])
