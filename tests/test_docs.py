@@ -78,7 +78,7 @@ def test_links_lead_somewhere():
     assert links and not [link for page, link in links if not (page.parent / link).exists()]
 
 
-@pytest.mark.parametrize("module", ["api", "core.tree", "mapping.rules", "mapping.presets"])
+@pytest.mark.parametrize("module", ["api", "core.tree", "rules.statements", "rules.presets"])
 def test_docstrings(module):
     result = doctest.testmod(importlib.import_module(f"bridge.{module}"))
     assert result.attempted and not result.failed

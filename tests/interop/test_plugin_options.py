@@ -2,6 +2,7 @@
 
 import copy
 import re
+import tempfile
 import warnings
 
 import numpy as np
@@ -244,7 +245,7 @@ def test_the_plans_notes_are_warnings_on_the_first_rank(tmp_path):
 def test_the_reader_keeps_no_temporary_file_open(tmp_path, monkeypatch):
     matrix = stock.noise((64, 48))
     stock.save({"kernel": matrix}, tmp_path / "in", "orbax")  # stock Orbax compresses
-    opened, make = [], bridge.core.unpacking.tempfile.TemporaryFile
+    opened, make = [], tempfile.TemporaryFile
 
     def noted(**options):
         opened.append(make(**options))
