@@ -13,7 +13,7 @@ import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.errors import BridgeError, InvalidType
-from bridge.core.ranks import Ranks
+from bridge.core.ranks import Ranks, Reach
 from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.text import listed
 from bridge.core.tree import children, flatten, is_instance, labels, walk
@@ -98,7 +98,7 @@ def _plain(tree: Any) -> Any:
     return plain(tree)
 
 
-def ranks_for(trees: Iterable[Any], group: Any = None, reach: str = "mesh") -> Ranks:
+def ranks_for(trees: Iterable[Any], group: Any = None, reach: Reach = Reach.MESH) -> Ranks:
     """The ranks that must work on these trees, paths and meshes together."""
     if "torch" not in sys.modules or not sys.modules["torch"].distributed.is_initialized():
         return Ranks()
