@@ -104,7 +104,7 @@ def _infer(module: nn.Module, pairing: "_Pairing", target: StateSections, own: R
     found: dict[str, Any] = {}
     faults: dict[str, str] = {}
     for name, shape in shapes.items():
-        if not (matcher.takes(name) or name in tied or covered.statement(source, [name])):
+        if not (matcher.takes(name) or name in tied or covered.skip_or_keep_for(source, [name])):
             try:
                 found[name] = pairing.rule(name, shape)
             except BridgeError as error:
@@ -129,7 +129,7 @@ def _infer(module: nn.Module, pairing: "_Pairing", target: StateSections, own: R
     random = [
         Keep(jax=path, reason="random state")
         for path in pairing.random_state()
-        if not covered.statement(target, [path])
+        if not covered.skip_or_keep_for(target, [path])
     ]
     result = Rules([*own, *_folded(found | revised, shapes, target.model), *random])
     _check(source, target, result)
@@ -267,12 +267,12 @@ def _check(source: StateSections, target: StateSections, rules: Rules) -> None:
     """Raise unless every shape fits, and every tensor of the Flax model has a source."""
     context = PlanContext(source, target, Request(rules=rules))
     tensors = weights.bind_model(context, TorchState({}))
-    made = {name: moved.tensor.shape for name, moved in context.moved(context.moves, tensors)}
+    made = {name: moved.tensor.shape for name, moved in context.apply_rules(context.model_rules, tensors)}
     for name, shape in weights.template_shapes(target).items():
         if made.get(name, shape) != shape:
             context.builder.problems.add(
                 name, f"Flax has {shape}, and torch's layer gives {made[name]}. Give a Rule for it."
             )
-        elif name not in made and not context.statement(target, [name]) and not context.matcher.has_failed(name):
+        elif name not in made and not context.skip_or_keep_for(target, [name]) and not context.matcher.has_failed(name):
             context.builder.problems.add(name, "the torch model has nothing for it. Give a hint, a Rule or a Keep.")
     context.builder.problems.raise_any("No rules were inferred.")

@@ -224,7 +224,7 @@ class OrbaxReader(dcp.StorageReader):
     ) -> None:
         self._path = path
         self._options = Options(
-            collect(rules), direction, lr, subtree, globs(include), globs(exclude), dtype, partial=True
+            collect(rules), direction, lr, subtree, globs(include), globs(exclude), dtype, allow_unused=True
         )
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:

@@ -216,7 +216,7 @@ def _jax_labels(
         owners = mover_from(context, state, {}).owners
         if not context.builder.problems:
             break
-    found = {name: FROZEN for move in context.moves for name in move.targets.values()}
+    found = {name: FROZEN for move in context.model_rules for name in move.targets.values()}
     for name, parameters in owners.items():
         if len({labels[parameter] for parameter in parameters}) > 1:
             context.builder.problems.add(

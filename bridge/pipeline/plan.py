@@ -15,7 +15,7 @@ from bridge.pipeline.source import Source
 from bridge.planning import undo
 from bridge.planning.planner import Planned, make_plan
 from bridge.planning.provenance import Provenance
-from bridge.planning.request import NO_LIKE, Request
+from bridge.planning.request import NO_LIKE, Direction, Request
 from bridge.planning.selection import Selection, globs
 from bridge.reports.results import Plan
 from bridge.rules.statements import Keep, Rules, Skip, as_data, collect
@@ -34,7 +34,7 @@ class Options:
     include: Any = ()
     exclude: Any = ()
     dtype: Any = None
-    partial: bool = False
+    allow_unused: bool = False
     allow_missing: bool = False
 
     @property
@@ -97,16 +97,19 @@ def _request(source: Source, side: str, like: Source | None, options: Options) -
         forward = not (source_side == "jax" and "torch" in (side, like_side) and like_side != "jax")
     else:
         forward = source_side == "torch" or (not source_side and (like_side or side) == "jax")
+    if direction or renames or ((like_side or side) == "jax") == forward:
+        heading = Direction.TO_JAX if forward else Direction.TO_TORCH
+    else:
+        heading = Direction.WITHIN_TORCH if forward else Direction.WITHIN_JAX
     return Request(
-        forward=forward,
-        crosses=bool(direction) or renames or ((like_side or side) == "jax") == forward,
+        direction=heading,
         like=like.tree if like else NO_LIKE,
         rules=options.rules,
         selection=options.selection,
         dtype=_dtype(options),
         lr=options.lr,
         sizes=sizes,
-        partial=options.partial,
+        allow_unused=options.allow_unused,
         allow_missing=options.allow_missing,
         within_torch=source_side == side == "torch" and not direction,
     )
@@ -147,7 +150,7 @@ def _plan_way_back(origin: Provenance, source: Source, side: str, like: Source |
     )
     return replace(
         planned,
-        entries=_chained(before, planned),
+        rows=_chained(before, planned),
         notes=before.notes + planned.notes,
         remarks=[remark, *planned.remarks],
     )
@@ -171,14 +174,16 @@ def _with_origin(planned: Planned, origin: Provenance, source: Source, side: str
 
 def _chained(first: Planned, second: Planned) -> list:
     """The entries of a way back that is followed by a selection or a cast, as one step."""
-    earlier = {entry.destination: entry for entry in first.entries}
-    entries = []
-    for entry in second.entries:
-        if (step := earlier.get(entry.source)) and entry.destination:
+    earlier = {row.destination: row for row in first.rows}
+    rows = []
+    for row in second.rows:
+        if row.source is not None and row.destination is not None and row.source in earlier:
+            step, entry = earlier[row.source].entry, row.entry
             status = step.status if entry.status == "exact" else entry.status
             entry = replace(entry, source=step.source, layout=step.layout, status=status, note=step.note)
-        entries.append(entry)
-    return entries + [entry for entry in first.entries if entry.destination is None or entry.status == "skipped"]
+            row = row._replace(entry=entry, source=earlier[row.source].source)
+        rows.append(row)
+    return rows + [row for row in first.rows if row.destination is None or row.entry.status == "skipped"]
 
 
 def summarised(planned: Planned, format: str) -> Plan:

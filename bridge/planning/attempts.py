@@ -16,7 +16,7 @@ from bridge.planning.optimizer.optax_to_torch import FromOptax
 from bridge.planning.optimizer.torch_form import TorchState
 from bridge.planning.optimizer.torch_to_optax import ToOptax
 from bridge.planning.request import NO_LIKE, Request
-from bridge.planning.sections import StateSections, detect_sections
+from bridge.planning.sections import Framework, StateSections, detect_sections
 from bridge.rules.binding import Matcher
 from bridge.rules.statements import Keep, Rule, Skip, of_kind, sections_of
 
@@ -26,14 +26,17 @@ def attempts(tree: Any, request: Request) -> Iterator[PlanContext]:
     has_like = request.like is not NO_LIKE
     by_name = all(isinstance(statement, Skip | Keep) for statement in request.rules)
     if by_name and not (has_like or request.rules or request.dtype):
-        sources = [StateSections(tree, "./"[not request.forward], flatten(tree))]
+        sources = [StateSections(tree, request.direction.source, flatten(tree))]
     else:
         sources = sides(
-            tree, not request.forward, request, strict=not by_name or (request.dtype is not None and not has_like)
+            tree,
+            request.direction.source is not Framework.TORCH,
+            request,
+            strict=not by_name or (request.dtype is not None and not has_like),
         )
     targets: Sequence[StateSections | None] = [None]
     if has_like:
-        in_jax = request.forward == request.crosses
+        in_jax = request.direction.target is Framework.JAX
         like = request.like if in_jax or request.undoing else _with_source_lists(sources[0], request)
         targets = sides(like, in_jax, request, strict=not by_name)
 
@@ -43,10 +46,10 @@ def attempts(tree: Any, request: Request) -> Iterator[PlanContext]:
             pairing.pair_by_name(context)
         passthrough.pass_through(context)
         if has_like:
-            passthrough.fill_from_like(context)
+            passthrough.fill_from_like(context, {})
             _check_slots(context)
         yield context
-    if not by_name or (has_like and request.crosses):
+    if not by_name or (has_like and request.direction.changes_framework):
         for source in sources:
             for target in targets:
                 yield by_sections(source, target, request)
@@ -63,48 +66,56 @@ def sides(tree: Any, in_jax: bool, request: Request, strict: bool = True) -> lis
     rules = of_kind(request.rules, Rule)
     spelled_out = Matcher([rule for rule in rules if rule.jax.endswith("value")], forward=False)
     collections = [rule.collection for rule in rules if rule.collection]
-    subtree = None if in_jax == request.forward else request.selection.dotted_prefix
+    subtree = None if in_jax == (request.direction.source is Framework.TORCH) else request.selection.dotted_prefix
     try:
         return detect_sections(tree, in_jax, sections_of(request.rules), collections, spelled_out.takes, subtree)
     except BridgeError:
         if strict:
             raise
-        return [StateSections(tree, "./"[in_jax], flatten(tree))]
+        return [StateSections(tree, Framework.JAX if in_jax else Framework.TORCH, flatten(tree))]
 
 
 def torch_shaped(side: StateSections | None, context: PlanContext) -> TorchState:
     if side is None or not side.torch_optimizers:
         return TorchState({})
     given_names = context.sections.param_names
-    if side.separator == ".":
+    if side.framework is Framework.TORCH:
         return torch_form.read(side, given_names)
     if side is context.target and torch_form.has_torch_keys(side):  # rules that go from torch to torch
         state = torch_form.read(side, allow_unnamed=True)
         return torch_form.read(side, given_names, allow_unnamed=True) if state.unnamed else state
-    return torch_form.read(side, given_names, context.matcher.gives if context.forward else context.matcher.takes)
+    return torch_form.read(side, given_names, context.matcher.gives if context.from_torch else context.matcher.takes)
 
 
 def by_sections(source: StateSections, target: StateSections | None, request: Request) -> PlanContext:
-    if target and request.forward and _is_stateless(source):
+    if target and (request.direction.source is Framework.TORCH) and _is_stateless(source):
         target = optax_form.with_stateless_optimizer(target)
     context = PlanContext(source, target, request)
     state, template = torch_shaped(source, context), torch_shaped(target, context)
     if not (state.named_by_sections or template.named_by_sections):
-        context.builder.notes |= dict.fromkeys(state.notes + template.notes)
-    weights.plan_model(context, state if request.forward else template)
+        for note in state.notes + template.notes:
+            context.builder.warn(note)
+    weights.plan_model(context, state if (request.direction.source is Framework.TORCH) else template)
     model = list(context.builder.values)
     copies.plan(context)
-    is_outlined = target is None and request.forward and context.sections.outline and state.parameters
+    is_outlined = (
+        target is None
+        and (request.direction.source is Framework.TORCH)
+        and context.sections.outline
+        and state.parameters
+    )
     if is_outlined and not context.builder.problems:
         return by_sections(source, sides(_outlined(context, model), True, request)[0], request)
 
     holder = source.optax
-    left = holder is not None and not all(context.leave(path) for path in source.leaves if source.in_optimizer(path))
-    context.slot_names = {path: name for name, known in template.parameters.items() for path in known.slots.values()}
+    left = holder is not None and not all(
+        context.consume_if_skipped(path) for path in source.leaves if source.in_optimizer(path)
+    )
+    slot_names = {path: name for name, known in template.parameters.items() for path in known.slots.values()}
     if holder is not None and left and template.parameters:
         FromOptax(context, template).plan()
-    elif holder is not None and left and not request.partial:
-        context.builder.used.update(filter(source.in_optimizer, source.leaves))
+    elif holder is not None and left and not request.allow_unused:
+        context.builder.mark_used(filter(source.in_optimizer, source.leaves))
         context.builder.problems.add(
             source.name(holder),
             "torch's param_groups cannot be told from Optax's state. Give a torch checkpoint that has an optimizer as "
@@ -116,10 +127,10 @@ def by_sections(source: StateSections, target: StateSections | None, request: Re
         pairing.pair_by_name(context)  # a JAX source whose state no rule has renamed
     elif source.torch_optimizers and (target is None or target.torch_optimizers):
         torch_to_torch.plan(context, state, template if target else None)
-    passed = [path for path in source.leaves if path not in context.builder.used]
+    passed = [path for path in source.leaves if not context.builder.is_used(path)]
     passthrough.pass_through(context)
     if target:
-        passthrough.fill_from_like(context)
+        passthrough.fill_from_like(context, slot_names)
         _check_slots(context)
     copies.name_unlisted(context, [path for path in passed if path not in context.skipped])
     return context

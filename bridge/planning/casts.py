@@ -1,7 +1,7 @@
 """What `dtype` leaves alone (moments, counters and the scales of quantised weights), and what to say of a cast."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from bridge.core.text import folded_lines, listed
 from bridge.core.tree import KeyPath, dotted
 from bridge.planning.moments import moments_among
 from bridge.planning.scales import scales_among
-from bridge.planning.sections import StateSections
+from bridge.planning.sections import Framework, StateSections
 
 _COUNTER_ENDINGS = ("step", "steps", "count", "epoch")
 _COUNTER_WORDS = {"epochs", "counter", "iter", "iters", "iteration", "iterations", "updates", "tokens", "samples"}
@@ -90,13 +90,17 @@ class CastPolicy:
         if self._layer(path) in self._layers_with_arrays:
             return False
         # A torch model's state is one flat dict, so a scalar in a dict with no arrays is no part of it.
-        if self._source.separator == "." and self._dicts_with_arrays and path[:-1] not in self._dicts_with_arrays:
+        if (
+            self._source.framework is Framework.TORCH
+            and self._dicts_with_arrays
+            and path[:-1] not in self._dicts_with_arrays
+        ):
             self._spared_scalars.append(name)
             return True
         self._cast_scalars.append(name)
         return False
 
-    def notes(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, list[KeyPath]]) -> list[str]:
+    def notes(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, Sequence[KeyPath]]) -> list[str]:
         """What to say of the planned `values`, each of which is made from its `sources`."""
         notes = self._scale_notes(values, sources) if self._scales else []
         advice = 'Nothing says which entries are the model: put it under the key "model" to settle that.'
@@ -106,7 +110,7 @@ class CastPolicy:
             notes.append(f"The scalars {_shown(self._cast_scalars)} were cast, though they may be counters. {advice}")
         return notes
 
-    def _scale_notes(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, list[KeyPath]]) -> list[str]:
+    def _scale_notes(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, Sequence[KeyPath]]) -> list[str]:
         recast = {
             self._roles.name(origin)
             for path, value in values.items()

@@ -1,26 +1,35 @@
-"""One source on its way to one destination: what the planners of the model, the optimizer and the rest share."""
+"""What the planners of the model, the optimizer and the other entries share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bridge.core import dtypes
+from bridge.core.box import Shape
 from bridge.core.errors import BridgeError
 from bridge.core.globs import matches
 from bridge.core.tensor import AbstractTensor, LazyTensor
-from bridge.core.tree import KeyPath
+from bridge.core.tree import KeyPath, is_empty
 from bridge.core.values import Refused
-from bridge.planning.builder import PlanBuilder
+from bridge.planning.builder import Origin, PlanBuilder
 from bridge.planning.casts import CastPolicy
 from bridge.planning.request import Request
-from bridge.planning.sections import StateSections, segments
+from bridge.planning.rows import Status
+from bridge.planning.sections import Framework, StateSections, segments
 from bridge.rules.binding import Matcher
 from bridge.rules.bound_rules import WEIGHT, BoundRule, Scaling
-from bridge.rules.statements import Keep, Rule, Sections, Skip, of_kind, sections_of
+from bridge.rules.statements import Keep, Rule, Rules, Sections, Skip, Tie, of_kind, sections_of
 
 _SAME_NAME = Rule("{path*}", "{path*}")
 _KEPT_BYTES = 1 << 16  # a larger tensor that a Keep covers is not worth a place in bridge.json
+_SCALE_WARNING = (
+    "A scale changes how training goes on. Any moments are scaled to match the gradients, but Adam's step ignores a "
+    "gradient's scale, so the scaled weights move at another pace and the loss curve will not be the same."
+)
 
 
 class MappedTensor(NamedTuple):
@@ -30,114 +39,288 @@ class MappedTensor(NamedTuple):
     sources: list[str]
     dtype: np.dtype
     layout: str = ""
-    status: str = "exact"
+    status: Status = Status.EXACT
     note: str = ""
 
 
+@dataclass
+class _Findings:
+    """What the planners learn along the way, for the plan's warnings and its provenance."""
+
+    skipped: set[KeyPath] = field(default_factory=set)  # the source's entries that a statement leaves behind
+    unplaced: list[KeyPath] = field(default_factory=list)  # those that `like` has no place for
+    cast_to: dict[LazyTensor, np.dtype] = field(default_factory=dict)  # those that `dtype` has cast
+    count: int | None = None  # the optimizer's steps
+    is_lr_used: bool = False
+
+
 class PlanContext:
+    """One source on its way to one destination. It speaks of both by their sections, and fills `builder`.
+
+    Args:
+        source: The source's sections.
+        target: Those of `like`, if there is one.
+        request: The call's arguments.
+        by_name: Whether entries go by their whole names, and not section by section through the rules.
+    """
+
     def __init__(
         self, source: StateSections, target: StateSections | None, request: Request, by_name: bool = False
     ) -> None:
-        self.source, self.target, self.request, self.by_name = source, target, request, by_name
-        self.forward, self.rules, self.sections = request.forward, request.rules, sections_of(request.rules)
-        self._one_sided = [statement for statement in self.rules if isinstance(statement, Skip | Keep)]
-        rules, jax = of_kind(self.rules, Rule), target if self.forward else source
-        collections = jax.collections if jax else any(rule.collection for rule in rules)
+        self.source = source
+        self.target = target
+        self.request = request
+        self.by_name = by_name
+        self.from_torch = request.direction.source is Framework.TORCH
+        self.rules = request.rules
+        self.sections = sections_of(request.rules)
+        self.sizes = dict(request.sizes)  # binding adds those that it works out
+
+        rules = of_kind(self.rules, Rule)
         self.stays_flat = request.within_torch and target is None and _is_flat_rename(source, rules, self.sections)
-        jax_separator = "." if self.stays_flat else "/"
-        self.matcher = Matcher(_fitting(rules, jax) or [_SAME_NAME], self.forward, collections, jax_separator)
-        separator = jax_separator if self.forward else "."
-        if by_name:
-            separator = source.separator
-        name = target.name if target else lambda path: separator.join(map(str, path))
-        self.builder = PlanBuilder(dict(target.leaves) if target else None, request.dtype, name)
+        self.matcher = self._matcher(rules)
+        self.builder = PlanBuilder(target.leaves if target else None, request.dtype, self._speller())
+        self.casts = CastPolicy(source, request.roles, has_rules=bool(rules))
 
-        self.named = dict(request.sizes)
-        self.moves: list[BoundRule] = []  # of the model's tensors
-        self.aliases: dict[str, str] = {}  # the ties that hold
-        self.slot_names: dict[KeyPath, str] = {}  # the parameter of each slot in a torch-shaped `like`
-        self.skipped: set[KeyPath] = set()
-        self.cast_to: dict[LazyTensor, np.dtype] = {}  # the source's tensors that `dtype` has cast
-        self.casts = CastPolicy(source, request.roles, bool(rules))
+        self._skips_and_keeps = [statement for statement in self.rules if isinstance(statement, Skip | Keep)]
+        self._model_rules: list[BoundRule] = []
+        self._ties: dict[str, str] = {}
+        self._findings = _Findings()
 
-    def statement(self, side: StateSections, names: Iterable[str]) -> Skip | Keep | None:
-        """The Skip or Keep that covers an entry with these names, if any."""
-        separator, spellings = side.separator, []
+    @property
+    def _jax_separator(self) -> str:
+        return "." if self.stays_flat else "/"
+
+    def _matcher(self, rules: Sequence[Rule]) -> Matcher:
+        jax_side = self.target if self.from_torch else self.source
+        has_collections = jax_side.collections if jax_side else any(rule.collection for rule in rules)
+        chosen = _of_best_variant(rules, jax_side) or [_SAME_NAME]
+        return Matcher(chosen, self.from_torch, has_collections, self._jax_separator)
+
+    def _speller(self) -> Callable[[KeyPath], str]:
+        """The function that spells a path of the destination."""
+        if self.target:
+            return self.target.name
+        separator = self._jax_separator if self.from_torch else "."
+        if self.by_name:
+            separator = self.source.separator
+        return lambda path: separator.join(map(str, path))
+
+    def for_copy(self, places: tuple[str, str], source: StateSections, target: StateSections | None) -> "PlanContext":
+        """This context, turned on a copy of the model. It shares the builder, and keeps only the ties that hold."""
+        held = [tie for tie in of_kind(self.rules, Tie) if tie.torch in self._ties or not tie.optional]
+        ties = [replace(tie, optional=False) for tie in held]
+        others = [statement for statement in self.rules if not isinstance(statement, Tie)]
+        names = {*self.source.model, *(tie.torch for tie in ties)}
+        # What else the copy holds, such as its decay, passes through.
+        model = {name: path for name, path in source.model.items() if name in names or self.matcher.takes(name)}
+
+        context = copy.copy(self)
+        context.source = replace(source, model=model)
+        context.target = target
+        context.sections = replace(self.sections, model=places)
+        context.rules = Rules([*others, *ties])
+        context._ties = {}
+        return context
+
+    # Skips and Keeps.
+
+    def skip_or_keep_for(self, side: StateSections, names: Iterable[str]) -> Skip | Keep | None:
+        """The first Skip or Keep that covers an entry of `side` with these names."""
+        if not self._skips_and_keeps:
+            return None
+        separator = side.separator
+        spellings = []
         for name in names:
             spellings += [name, separator + name]  # so that "*/rngs/*" also matches at the top
-        for statement in self._one_sided:
-            glob = statement.jax if separator == "/" else statement.torch
+        for statement in self._skips_and_keeps:
+            glob = statement.jax if side.framework is Framework.JAX else statement.torch
             if glob and any(matches(name, [glob], separator) for name in spellings):
                 return statement
         return None
 
-    def leave(self, path: KeyPath, *names: str) -> bool:
-        """Whether a source entry is done with: already, or now because a statement covers it."""
-        if path not in self.builder.used:
-            name = self.source.name(path)
-            if not (statement := self.statement(self.source, [name, *names])):
-                return False
-            leaf = self.source.leaves[path]
-            if isinstance(statement, Skip) or isinstance(leaf, Refused) or getattr(leaf, "nbytes", 0) > _KEPT_BYTES:
-                self.skipped.add(path)
-            self.builder.drop(path, name, leaf, "skipped" if path in self.skipped else "stored", statement.reason)
+    def consume_if_skipped(self, path: KeyPath, *names: str) -> bool:
+        """Drop an entry of the source if a Skip or a Keep covers it, by its own name or by one of `names`.
+
+        Returns whether the entry is now used, for this reason or an earlier one.
+        """
+        if self.builder.is_used(path):
+            return True
+        statement = self.skip_or_keep_for(self.source, [self.source.name(path), *names])
+        if statement is None:
+            return False
+        if isinstance(statement, Keep) and _is_worth_storing(self.source.leaves[path]):
+            self.drop(path, Status.STORED, statement.reason)
+        else:
+            self._findings.skipped.add(path)
+            self.drop(path, Status.SKIPPED, statement.reason)
         return True
 
-    def moved(
+    # Rules.
+
+    @property
+    def model_rules(self) -> Sequence[BoundRule]:
+        """The rules, bound to the model's tensors."""
+        return self._model_rules
+
+    @property
+    def ties(self) -> Mapping[str, str]:
+        """The ties that hold, from each alias to the tensor that it stands for."""
+        return self._ties
+
+    def bind_model_rules(self, shapes: Mapping[str, Shape], wanted: Mapping[str, Shape]) -> None:
+        """Bind the rules to the model's tensors, given their shapes and those that `like` has."""
+        self._model_rules = self.matcher.bind(shapes, wanted, self.sizes, self.builder.problems)
+
+    def record_tie(self, tie: Tie) -> None:
+        """Say that `tie` holds."""
+        self._ties[tie.torch] = tie.to
+
+    def apply_rules(
         self,
-        moves: Iterable[BoundRule],
+        rules: Iterable[BoundRule],
         tensors: Mapping[str, LazyTensor],
         scaling: Scaling | None = WEIGHT,
         slot: str = "",
     ) -> Iterator[tuple[str, MappedTensor]]:
-        """Apply each move that has any of its sources among `tensors`."""
-        for move in moves:
-            if sources := [name for name in move.sources.values() if name in tensors]:
-                try:
-                    made = move.apply(tensors, scaling)
-                except BridgeError as error:
-                    self.builder.problems.add(f"{move.name} ({slot})" if slot else move.name, str(error))
-                    self.matcher.failed.append(move)
-                    continue
-                status, note = "exact", ""
-                if move.changes_values(scaling):
-                    status, note = "scaled", _scaled_note(move, scaling or WEIGHT)
-                if move.scale != 1:
-                    self.builder.notes[_SCALE_REMARK] = None
-                for name, tensor in made.items():
-                    yield name, MappedTensor(tensor, sources, tensors[sources[0]].dtype, move.layout, status, note)
+        """Apply each rule that has any of its sources among `tensors`, which are weights or else one `slot` of each."""
+        for rule in rules:
+            sources = [name for name in rule.sources.values() if name in tensors]
+            if not sources:
+                continue
+            try:
+                made = rule.apply(tensors, scaling)
+            except BridgeError as error:
+                self.builder.problems.add(f"{rule.name} ({slot})" if slot else rule.name, str(error))
+                self.matcher.failed.append(rule)
+                continue
+            status, note = Status.EXACT, ""
+            if rule.changes_values(scaling):
+                status, note = Status.SCALED, _scaled_note(rule, scaling or WEIGHT)
+            if rule.scale != 1:
+                self.builder.warn(_SCALE_WARNING)
+            dtype = tensors[sources[0]].dtype
+            for name, tensor in made.items():
+                yield name, MappedTensor(tensor, sources, dtype, rule.layout, status, note)
 
-    def put(self, path: KeyPath, moved: MappedTensor, sources: Sequence[KeyPath], in_model: bool = False) -> None:
-        self.builder.used.update(sources)
-        self.builder.sources[path] = list(sources)
-        first, last = self.source.name(sources[0]), self.source.name(sources[-1])
-        label = first if len(sources) == 1 else _stack_label(first, last, len(sources))
-        details = {"layout": moved.layout, "note": moved.note}
-        casts = in_model and self._is_cast(moved, sources)
-        self.builder.put(path, moved.tensor, label, moved.status, casts=casts, dtype=moved.dtype, **details)
-        if (dtype := self.request.dtype) is not None and getattr(self.builder.values.get(path), "dtype", None) == dtype:
-            self.cast_to |= {self.source.leaves[source]: dtype for source in sources if in_model}
+    # Entries of the source that go somewhere.
 
-    def _is_cast(self, moved: MappedTensor, sources: Sequence[KeyPath]) -> bool:
-        """Whether `dtype` decides the dtype of one of the model's tensors. Where there is a `like`, that does."""
-        if self.request.dtype is None or self.target or not dtypes.is_float(moved.dtype):
-            return False
-        return all(map(self.casts.applies_to, sources))
+    def put(self, path: KeyPath, mapped: MappedTensor, sources: Sequence[KeyPath], in_model: bool = False) -> None:
+        """Fill a place with a tensor that is made from these entries of the source."""
+        self.builder.record_sources(path, sources)
+        self.builder.put(
+            path,
+            mapped.tensor,
+            self._origin(sources),
+            mapped.status,
+            casts=in_model and self._is_cast(mapped, sources),
+            dtype=mapped.dtype,
+            layout=mapped.layout,
+            note=mapped.note,
+        )
+        dtype = self.request.dtype
+        if in_model and dtype is not None:
+            placed = self.builder.values.get(path)
+            if isinstance(placed, LazyTensor) and placed.dtype == dtype:
+                self._findings.cast_to.update((self.source.leaves[source], dtype) for source in sources)
 
-    def add_slot(self, path: KeyPath, parameter: str, moved: MappedTensor) -> None:
+    def copy_entry(self, path: KeyPath, source: KeyPath, in_model: bool = False) -> None:
+        """Fill a place with an entry of the source as it is, be it a tensor or a plain value."""
+        leaf = self.source.leaves[source]
+        if isinstance(leaf, LazyTensor):
+            self.put(path, MappedTensor(leaf, [], leaf.dtype), [source], in_model)
+        else:
+            self.builder.record_sources(path, [source])
+            self.put_value(path, leaf, source)
+
+    def put_value(
+        self, path: KeyPath, value: Any, source: KeyPath, status: Status = Status.EXACT, note: str = ""
+    ) -> None:
+        """Fill a place with a value that was read from `source`. This does not mark that entry as used."""
+        self.builder.put(path, value, self._origin([source]), status, note=note)
+
+    def add_slot(self, path: KeyPath, parameter: str, mapped: MappedTensor) -> None:
         """Give `like` a slot that its optimizer has not made yet. It is sharded as its parameter is."""
-        if self.target and self.builder.like is not None and path not in self.builder.like:
-            room = self.builder.like[path] = AbstractTensor(moved.tensor.shape, moved.dtype)
-            model = self.target.leaves.get(self.target.model.get(parameter, ()))
-            if isinstance(model, LazyTensor) and model.shape == room.shape:
-                room.modelled_on, room.sharding = model, model.sharding
+        if self.target is None or path in self.builder.like:
+            return
+        slot = AbstractTensor(mapped.tensor.shape, mapped.dtype)
+        weight = self.target.leaves.get(self.target.model.get(parameter, ()))
+        if isinstance(weight, LazyTensor) and weight.shape == slot.shape:
+            slot.modelled_on = weight
+            slot.sharding = weight.sharding
+        self.builder.add_place(path, slot)
 
     def relocated(self, path: KeyPath) -> KeyPath:
         """Where a source entry goes when there is no `like`: where it was, unless Sections move its optimizer."""
-        if self.sections.optimizer and self.source.in_optimizer(path):
-            old, new = (segments(self.sections.optimizer[side]) for side in (not self.forward, self.forward))
-            return (*new, *path[len(old) :])
-        return path
+        if not (self.sections.optimizer and self.source.in_optimizer(path)):
+            return path
+        torch_root, jax_root = map(segments, self.sections.optimizer)
+        old, new = (torch_root, jax_root) if self.from_torch else (jax_root, torch_root)
+        return (*new, *path[len(old) :])
+
+    def _origin(self, sources: Sequence[KeyPath]) -> Origin:
+        first = self.source.name(sources[0])
+        if len(sources) == 1:
+            return Origin(first, sources[0])
+        return Origin(_stack_label(first, self.source.name(sources[-1])))
+
+    def _is_cast(self, mapped: MappedTensor, sources: Sequence[KeyPath]) -> bool:
+        """Whether `dtype` decides the dtype of one of the model's tensors. Where there is a `like`, that does."""
+        if self.request.dtype is None or self.target or not dtypes.is_float(mapped.dtype):
+            return False
+        return all(map(self.casts.applies_to, sources))
+
+    # Entries of the source that go nowhere.
+
+    def drop(self, path: KeyPath, status: Status = Status.SKIPPED, note: str = "") -> None:
+        """Account for an entry of the source that is not to be in the destination."""
+        self.builder.drop(path, self.source.name(path), self.source.leaves[path], status, note)
+
+    def drop_unplaced(self, path: KeyPath) -> None:
+        """Keep in bridge.json an entry that `like` has no place for, and have the user warned of it."""
+        self.drop(path, Status.STORED, "like has no place for it")
+        if not is_empty(self.source.leaves[path]):
+            self._findings.unplaced.append(path)
+
+    # What was learnt.
+
+    @property
+    def skipped(self) -> AbstractSet[KeyPath]:
+        """The source's entries that a Skip or a Keep leaves behind for good."""
+        return self._findings.skipped
+
+    @property
+    def unplaced(self) -> Sequence[KeyPath]:
+        """The source's entries that `like` has no place for."""
+        return self._findings.unplaced
+
+    @property
+    def count(self) -> int | None:
+        """How many steps the optimizer has taken, if planning needed to know."""
+        return self._findings.count
+
+    @property
+    def is_lr_used(self) -> bool:
+        """Whether the `lr` argument has filled any place."""
+        return self._findings.is_lr_used
+
+    def record_count(self, count: int | None) -> None:
+        """Say how many steps the optimizer has taken."""
+        self._findings.count = count
+
+    def record_lr_used(self) -> None:
+        """Say that the `lr` argument has filled a place."""
+        self._findings.is_lr_used = True
+
+    def dtype_after_cast(self, tensor: LazyTensor) -> np.dtype:
+        """The dtype of one of the source's tensors, once the `dtype` argument has been applied."""
+        return self._findings.cast_to.get(tensor, tensor.dtype)
+
+
+def _is_worth_storing(leaf: Any) -> bool:
+    if isinstance(leaf, LazyTensor):
+        return leaf.nbytes <= _KEPT_BYTES
+    return not isinstance(leaf, Refused)
 
 
 def _is_flat_rename(source: StateSections, rules: Sequence[Rule], sections: Sections) -> bool:
@@ -147,30 +330,32 @@ def _is_flat_rename(source: StateSections, rules: Sequence[Rule], sections: Sect
     return any("." in str(path[-1]) for path in source.model.values())
 
 
-def _fitting(rules: Sequence[Rule], jax: StateSections | None) -> list[Rule]:
+def _of_best_variant(rules: Sequence[Rule], jax_side: StateSections | None) -> list[Rule]:
     """The rules of no variant, and those of the variant that fits the JAX side best, or else of the first."""
 
-    def fit(variant: str | None) -> int:
+    def names_matched(variant: str | None) -> int:
+        if jax_side is None:
+            return 0
         matcher = Matcher([rule for rule in rules if rule.variant == variant], forward=False)
-        return sum(map(matcher.takes, jax.model)) if jax else 0
+        return len([name for name in jax_side.model if matcher.takes(name)])
 
-    best = max(dict.fromkeys(rule.variant for rule in rules if rule.variant), key=fit, default=None)
+    variants = dict.fromkeys(rule.variant for rule in rules if rule.variant)
+    best = max(variants, key=names_matched, default=None)
     return [rule for rule in rules if rule.variant in (None, best)]
 
 
-_SCALE_REMARK = (
-    "A scale changes how training goes on. Any moments are scaled to match the gradients, but Adam's step ignores a "
-    "gradient's scale, so the scaled weights move at another pace and the loss curve will not be the same."
-)
+def _scaled_note(rule: BoundRule, scaling: Scaling) -> str:
+    formula = f"JAX = torch × {rule.scale**scaling.power:.6g}"
+    offset = rule.rule.offset * scaling.offset
+    if offset:
+        formula += f" + {offset:.6g}"
+    return f"{formula}; not bit-exact"
 
 
-def _scaled_note(move: BoundRule, scaling: Scaling) -> str:
-    factor, offset = move.scale**scaling.power, move.rule.offset * scaling.offset
-    return f"JAX = torch × {factor:.6g}{f' + {offset:.6g}' * bool(offset)}; not bit-exact"
-
-
-def _stack_label(first: str, last: str, count: int) -> str:
+def _stack_label(first: str, last: str) -> str:
     """`layers.{0..31}.w` from the first and last of a stack."""
     separator = "/" if "/" in first else "."
-    pairs = list(zip(first.split(separator), last.split(separator), strict=False))
-    return separator.join(a if a == b else f"{{{a}..{b}}}" for a, b in pairs) if count > 1 else first
+    steps = []
+    for low, high in zip(first.split(separator), last.split(separator), strict=False):
+        steps.append(low if low == high else f"{{{low}..{high}}}")
+    return separator.join(steps)

@@ -1,10 +1,8 @@
 """Further trees with the model's names, such as an EMA: plans those that Sections list, and names the others."""
 
-import copy
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 
 from bridge.core.box import Shape
 from bridge.core.tensor import LazyTensor
@@ -14,7 +12,6 @@ from bridge.planning.context import PlanContext
 from bridge.planning.optimizer.torch_form import TorchState
 from bridge.planning.sections import StateSections
 from bridge.rules.bound_rules import BoundRule
-from bridge.rules.statements import Rules, Tie, of_kind
 
 
 def plan(context: PlanContext) -> None:
@@ -25,30 +22,10 @@ def plan(context: PlanContext) -> None:
         target = context.target.copies.get(places) if context.target else None
         if source is None:
             if not request.undoing and request.selection.takes_all:
-                place = places[0] if context.forward else places[1]
+                place = places[0] if context.from_torch else places[1]
                 context.builder.warn(f"Sections lists a copy of the model at {place}, and the source has none there.")
         elif target or context.target is None:
-            weights.plan_model(_crossing_of(context, places, source, target), TorchState({}))
-
-
-def _crossing_of(
-    model: PlanContext, places: tuple[str, str], source: StateSections, target: StateSections | None
-) -> PlanContext:
-    """The model's crossing, turned on a copy. It shares the draft, and the ties that were found to hold."""
-    ties = [
-        replace(tie, optional=False)
-        for tie in of_kind(model.rules, Tie)
-        if tie.torch in model.aliases or not tie.optional
-    ]
-    names = {*model.source.model, *(tie.torch for tie in ties)}
-    known = {name: path for name, path in source.model.items() if name in names or model.matcher.takes(name)}
-    context = copy.copy(model)
-    context.source = replace(source, model=known)  # what else it holds, such as its decay, passes through
-    context.target = target
-    context.sections = replace(model.sections, model=places)
-    context.rules = Rules([*(statement for statement in model.rules if not isinstance(statement, Tie)), *ties])
-    context.aliases = {}
-    return context
+            weights.plan_model(context.for_copy(places, source, target), TorchState({}))
 
 
 def name_unlisted(context: PlanContext, passed: Iterable[KeyPath]) -> None:
@@ -57,7 +34,7 @@ def name_unlisted(context: PlanContext, passed: Iterable[KeyPath]) -> None:
     tensors = [path for path in passed if isinstance(source.leaves[path], LazyTensor) and not source.in_optimizer(path)]
     if context.request.undoing or not tensors:  # an undo takes them back as they came
         return
-    changed = _source_shapes(move for move in context.moves if _rearranges(move) or move.renames)
+    changed = _source_shapes(move for move in context.model_rules if _rearranges(move) or move.renames)
     found = _lookalikes(source, tensors, changed)
     landed = {origin: path for path, origins in builder.sources.items() if path in builder.values for origin in origins}
     if found:
@@ -109,7 +86,7 @@ def _lookalikes_in_like(context: PlanContext) -> dict[str, list[KeyPath]]:
         return {}
     claimed = target.names()
     others = [path for path in target.leaves if path not in claimed]
-    free = [path for path in others if not context.statement(target, [target.name(path)])]
+    free = [path for path in others if not context.skip_or_keep_for(target, [target.name(path)])]
     return _lookalikes(target, free, weights.template_shapes(target))
 
 
@@ -142,17 +119,17 @@ def _listing(context: PlanContext, partners: Mapping[str, str]) -> str:
     """The Sections that list these copies, each with its place in the destination, and those already listed."""
     copies = []
     for source, target in partners.items():
-        if context.forward and context.target is None and not context.stays_flat:
+        if context.from_torch and context.target is None and not context.stays_flat:
             target = target.removesuffix(".").replace(".", "/")
-        copies.append((source, target) if context.forward else (target, source))
-    kept = [pair for pair in context.sections.copies if pair[0 if context.forward else 1] not in partners]
+        copies.append((source, target) if context.from_torch else (target, source))
+    kept = [pair for pair in context.sections.copies if pair[0 if context.from_torch else 1] not in partners]
     pairs = [f"({json.dumps(torch)}, {json.dumps(jax)})" for torch, jax in (*kept, *copies)]
     return f"Sections(copies=[{', '.join(pairs)}])"
 
 
 def _name_by_shapes(context: PlanContext, paths: Iterable[KeyPath]) -> None:
     """Some trainers keep their average as a list, which has the model's shapes and none of its names."""
-    rearranged = set(_source_shapes(filter(_rearranges, context.moves)).values())
+    rearranged = set(_source_shapes(filter(_rearranges, context.model_rules)).values())
     depth = max(len(context.source.root), 1)
     branches: dict[KeyPath, set[Shape]] = {}
     for path in paths:

@@ -8,10 +8,10 @@ from bridge.core.globs import glob_for, matches
 from bridge.core.text import folded_lines, listed
 from bridge.core.tree import KeyPath, dotted, is_empty
 from bridge.planning.attempts import sides
-from bridge.planning.builder import PlanBuilder
 from bridge.planning.context import PlanContext
 from bridge.planning.request import Request
-from bridge.planning.sections import StateSections
+from bridge.planning.rows import Status
+from bridge.planning.sections import Framework, StateSections
 from bridge.planning.selection import without
 from bridge.rules.binding import Matcher
 from bridge.rules.statements import Rules, Skip
@@ -33,10 +33,10 @@ def relaxed(context: PlanContext, unexcluded: Any) -> Request | None:
         names += context.matcher.made_from(_owners(excluded, whole), target.model)
     if not names:
         return None
-    word = "jax" if target.separator == "/" else "torch"
+    word = str(target.framework)
     skips = [Skip(**{word: glob}, reason=_REASON) for glob in folded_lines(map(glob_for, names))]
     like = without(request.like, vacated) if request.undoing else request.like
-    return replace(request, like=like, rules=Rules([*request.rules, *skips]))
+    return replace(request, like=like, rules=Rules([*request.rules, *skips]), implied_skips=skips)
 
 
 def _is_open(context: PlanContext, path: KeyPath) -> bool:
@@ -45,7 +45,7 @@ def _is_open(context: PlanContext, path: KeyPath) -> bool:
 
 
 def _reading_like(side: StateSections, tree: Any, request: Request) -> StateSections:
-    detect_sections = sides(tree, side.separator == "/", request, strict=False)
+    detect_sections = sides(tree, side.framework is Framework.JAX, request, strict=False)
     alike = (other for other in detect_sections if (other.root, other.collections) == (side.root, side.collections))
     return next(alike, detect_sections[0])
 
@@ -81,10 +81,10 @@ def counterparts(
     return found
 
 
-def notes(builder: PlanBuilder) -> list[str]:
+def notes(context: PlanContext) -> list[str]:
     """What became of the entries of `like` that `relaxed` gave up."""
-    outcomes = {"kept": "keep the values that like has", "skipped": "get no values, since like has none"}
-    given_up = [row for row in builder.entries if row.note == _REASON]
+    outcomes = {Status.KEPT: "keep the values that like has", Status.SKIPPED: "get no values, since like has none"}
+    given_up = [row.entry for row in context.builder.rows if row.statement in context.request.implied_skips]
     lines = []
     for status, outcome in outcomes.items():
         if names := [row.destination for row in given_up if row.destination and row.status == status]:

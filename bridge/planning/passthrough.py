@@ -11,7 +11,7 @@ from bridge.planning.builder import has_value
 from bridge.planning.context import MappedTensor, PlanContext
 from bridge.planning.optimizer import optax_form
 from bridge.planning.optimizer.new_settings import new_setting
-from bridge.planning.sections import StateSections
+from bridge.planning.sections import Framework, StateSections
 from bridge.rules.statements import Skip
 from bridge.rules.suggestions import Neighbours, one_sided
 
@@ -28,7 +28,7 @@ def pass_through(context: PlanContext) -> None:
     places = _open_places(context)
     unfilled = Neighbours(builder.name(path) for path, _ in builder.open_places())
     for path, leaf in source.leaves.items():
-        if context.leave(path, *filter(None, [in_model.get(path)])) or isinstance(leaf, Refused):
+        if context.consume_if_skipped(path, *filter(None, [in_model.get(path)])) or isinstance(leaf, Refused):
             continue
         if context.target is None:
             place: KeyPath | None = context.relocated(path)
@@ -39,13 +39,10 @@ def pass_through(context: PlanContext) -> None:
 
         if place is None:
             _without_place(context, path, path in in_model, unfilled)
-        elif isinstance(leaf, LazyTensor):
-            context.put(place, MappedTensor(leaf, [], leaf.dtype), [path], in_model=path in in_model)
         elif children(leaf) == []:
-            builder.values[place] = leaf
+            builder.put_empty(place, leaf)
         else:
-            builder.sources[place] = [path]
-            builder.put(place, leaf, source.name(path))
+            context.copy_entry(place, path, in_model=path in in_model)
 
 
 def _open_places(context: PlanContext) -> dict[object, KeyPath]:
@@ -54,8 +51,10 @@ def _open_places(context: PlanContext) -> dict[object, KeyPath]:
     if target := context.target:
         in_model = target.names()
         for path, wanted in context.builder.open_places():
-            is_place = not is_empty(wanted) or (wanted is None and target.separator == ".")  # in JAX, None is no leaf
-            if is_place and not context.statement(target, [target.name(path), in_model.get(path, "")]):
+            is_place = not is_empty(wanted) or (
+                wanted is None and target.framework is Framework.TORCH
+            )  # in JAX, None is no leaf
+            if is_place and not context.skip_or_keep_for(target, [target.name(path), in_model.get(path, "")]):
                 places |= {spelling: path for spelling in _spellings(target, path) if spelling not in places}
     return places
 
@@ -78,10 +77,8 @@ def _without_place(context: PlanContext, path: KeyPath, in_model: bool, unfilled
     source, target, builder = context.source, context.target, context.builder
     assert target
     leaf, name = source.leaves[path], source.name(path)
-    if context.request.partial or not (isinstance(leaf, LazyTensor) and (in_model or source.in_optimizer(path))):
-        builder.drop(path, name, leaf, "stored", "like has no place for it")
-        if not is_empty(leaf):
-            builder.unplaced.append(name)
+    if context.request.allow_unused or not (isinstance(leaf, LazyTensor) and (in_model or source.in_optimizer(path))):
+        context.drop_unplaced(path)
     elif in_model:
         near = unfilled.nearest(name)
         builder.problems.add(
@@ -118,38 +115,38 @@ def with_source_lists(like: Any, source: StateSections) -> Any:
     return visit((), like)
 
 
-def fill_from_like(context: PlanContext) -> None:
+def fill_from_like(context: PlanContext, torch_slots: Mapping[KeyPath, str]) -> None:
     """Settle each entry of `like` that has no source. Towards torch, its groups and other plain values need no Keep."""
     target, builder, undoing = context.target, context.builder, context.request.undoing
-    keeps_plain = not (context.forward or context.by_name)
+    keeps_plain = not (context.from_torch or context.by_name)
     assert target
     in_model = target.names()
     model = {path: name for name, path in target.model.items()}
-    slot_names = dict(context.slot_names)
+    slot_names = dict(torch_slots)
     if target.optax is not None and context.rules:
         slot_names |= {slot.path: slot.name for slot in optax_form.read(target).slots}
     sources = Neighbours(map(context.source.name, context.source.leaves))
     for path, leaf in builder.open_places():
         name = target.name(path)
-        statement = context.statement(target, [name, in_model.get(path) or slot_names.get(path, "")])
+        statement = context.skip_or_keep_for(target, [name, in_model.get(path) or slot_names.get(path, "")])
         is_free = is_empty(leaf) or (keeps_plain and not isinstance(leaf, LazyTensor))
         if isinstance(leaf, Refused):
             if isinstance(statement, Skip):
-                builder.omit(path, statement.reason)
+                builder.omit(path, statement)
             else:
                 builder.problems.add(
                     name, f"like's entry {leaf.reason}. Add {one_sided('Skip', target.separator, name)}."
                 )
         elif has_value(leaf) and (statement or is_free or undoing or context.request.allow_missing):
-            builder.keep(path, statement.reason if statement else "")
+            builder.keep(path, statement.reason if statement else "", statement)
         elif isinstance(statement, Skip) or (statement and undoing):
-            builder.omit(path, statement.reason)
+            builder.omit(path, statement)
         elif statement:
             builder.problems.add(
                 name,
                 "a Keep takes its value from like, where it is abstract. Give it a value there, or take it out.",
             )
-        elif not context.matcher.has_failed(in_model.get(path) or context.slot_names.get(path, "")):
+        elif not context.matcher.has_failed(in_model.get(path) or torch_slots.get(path, "")):
             kind = "Keep" if has_value(leaf) else "Skip"  # a Keep needs a value to keep
             remedy = one_sided(kind, target.separator, model.get(path, name))
             near = sources.nearest(name.replace(target.separator, context.source.separator))

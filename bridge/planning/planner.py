@@ -16,11 +16,11 @@ from bridge.core.values import Refused
 from bridge.optimizers.algorithms import BOOKKEEPING
 from bridge.planning import exclusions
 from bridge.planning.attempts import attempts
-from bridge.planning.builder import entry
 from bridge.planning.casts import Roles
 from bridge.planning.context import PlanContext
 from bridge.planning.provenance import Provenance
 from bridge.planning.request import NO_LIKE, Request
+from bridge.planning.rows import Row, Status, describe
 from bridge.planning.sections import StateSections
 from bridge.reports.results import Entry
 from bridge.rules.statements import as_data
@@ -29,13 +29,17 @@ from bridge.rules.statements import as_data
 @dataclass(frozen=True)
 class Planned:
     tree: Any
-    entries: list[Entry]
+    rows: list[Row]
     notes: list[str]
     targets: Mapping[KeyPath, Any] = field(default_factory=dict)  # what `like` has at each path of the tree
     origin: Provenance | None = None
     remarks: Sequence[str] = ()  # what the user asked for, and needs no warning of
     count: int | None = None  # the optimizer's steps
     sources: Mapping[KeyPath, Sequence[KeyPath]] = field(default_factory=dict)  # the source's entries behind each path
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [row.entry for row in self.rows]
 
     @property
     def tensors(self) -> dict[str, LazyTensor]:
@@ -99,40 +103,48 @@ def make_plan(tree: Any, request: Request) -> Planned:
     if not builder.problems:
         if not request.undoing:
             _check_dtype(context)
-        builder.probe()
+        builder.probe_casts()
     builder.problems.raise_any()
 
     unselected = [
-        entry(name, None, "skipped", leaf, note="not selected") for name, leaf in left_out.items() if not is_empty(leaf)
+        Row(describe(name, None, Status.SKIPPED, leaf, note="not selected"))
+        for name, leaf in left_out.items()
+        if not is_empty(leaf)
     ]
-    if unplaced := [name for name in builder.unplaced if _is_missed(name, context.target)]:
+    if unplaced := [
+        context.source.name(p) for p in context.unplaced if _is_missed(context.source.bare(p), context.target)
+    ]:
         notes.append(f"The destination has no place for {listed(folded_lines(unplaced), 4)}.")
     if not request.undoing:
-        notes += exclusions.notes(builder)
+        notes += exclusions.notes(context)
     notes += context.casts.notes(builder.values, builder.sources)
-    if context.stays_flat and context.source.torch_optimizers and any(move.renames for move in context.moves):
+    if context.stays_flat and context.source.torch_optimizers and any(move.renames for move in context.model_rules):
         notes.append("The optimizer's state is renamed with the model, but its param_groups still list the old names.")
-    reasons = Counter(row.note for row in builder.entries if row.status == "skipped" and row.note and row.source)
+    reasons = Counter(
+        row.note
+        for row in (row.entry for row in builder.rows)
+        if row.status == Status.SKIPPED and row.note and row.source
+    )
     remarks = [f"Skipped {count}: {reason}." for reason, count in reasons.items()]
-    if request.lr is not None and not any(row.note == "from lr" for row in builder.entries):
+    if request.lr is not None and not context.is_lr_used:
         notes.append("lr was not used: it applies only where Optax's state goes to torch.")
     mapped = (request.rules or request.like is not NO_LIKE) and not request.undoing
     origin = _origin(context) if mapped else None
     return Planned(
         _result(context),
-        builder.entries + unselected,
-        notes + list(builder.notes),
-        builder.like or {},
+        [*builder.rows, *unselected],
+        notes + builder.warnings,
+        builder.like,
         origin,
         remarks,
-        builder.count,
+        context.count,
         builder.sources,
     )
 
 
-def _is_missed(name: str, target: StateSections | None) -> bool:
+def _is_missed(path: KeyPath, target: StateSections | None) -> bool:
     """Whether an entry with no place is worth a warning. Optax keeps torch's settings in its transformation."""
-    steps = re.split(r"[./]", name)
+    steps = [step for key in path for step in re.split(r"[./]", str(key))]
     if "param_groups" not in steps:
         return True
     has_groups = target is not None and bool(target.torch_optimizers)
@@ -141,12 +153,14 @@ def _is_missed(name: str, target: StateSections | None) -> bool:
 
 def _check_dtype(context: PlanContext) -> None:
     builder, dtype = context.builder, context.request.dtype
-    if dtype is not None and not any(row.dtype == dtypes.name_of(dtype) for row in builder.entries if row.destination):
+    if dtype is not None and not any(
+        row.dtype == dtypes.name_of(dtype) for row in (row.entry for row in builder.rows) if row.destination
+    ):
         if context.casts.has_spared:
             return builder.warn(
                 f"{option('dtype', dtypes.name_of(dtype))} casts nothing: the selection has no weights."
             )
-        if builder.like is None:
+        if context.target is None:
             fault = "it casts the model's floating-point tensors, and the selection has none."
         else:
             fault = f"like decides the dtypes, and has no {dtypes.name_of(dtype)} tensor. Change like, or drop dtype."
@@ -180,15 +194,13 @@ def _origin(context: PlanContext) -> Provenance:
     def outline(path: KeyPath, leaf: Any) -> Any:
         if isinstance(leaf, Refused) or (path in context.skipped and not isinstance(leaf, LazyTensor)):
             return DROP
-        if not isinstance(leaf, LazyTensor) or path in builder.remembered:
+        if not isinstance(leaf, LazyTensor) or builder.is_remembered(path):
             return leaf
-        return outlines.setdefault(
-            leaf, AbstractTensor(leaf.shape, context.cast_to.get(leaf, leaf.dtype)).in_role(leaf.role)
-        )
+        return outlines.setdefault(leaf, AbstractTensor(leaf.shape, context.dtype_after_cast(leaf)).in_role(leaf.role))
 
     asked = str(as_data(request.rules))
-    sizes = {name: size for name, size in context.named.items() if repr(name) in asked}
-    direction = ("to_jax" if request.forward else "to_torch") if request.crosses else None
+    sizes = {name: size for name, size in context.sizes.items() if repr(name) in asked}
+    direction = ("to_jax" if context.from_torch else "to_torch") if request.direction.changes_framework else None
     return Provenance(
         direction, as_data(request.rules), sizes, request.like is not NO_LIKE, walk(outline, context.source.tree)
     )

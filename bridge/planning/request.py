@@ -2,30 +2,63 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
 from bridge.planning.casts import Roles
+from bridge.planning.sections import Framework
 from bridge.planning.selection import Selection
-from bridge.rules.statements import Rules
+from bridge.rules.statements import Rules, Skip
 
 NO_LIKE: Any = object()
 
 
+class Direction(Enum):
+    """Whose conventions the source and the destination follow.
+
+    Rules that rename always lead from one framework's names to the other's. So a plan stays within one framework only
+    if it has no such rules.
+    """
+
+    TO_JAX = (Framework.TORCH, Framework.JAX)
+    TO_TORCH = (Framework.JAX, Framework.TORCH)
+    WITHIN_TORCH = (Framework.TORCH, Framework.TORCH)
+    WITHIN_JAX = (Framework.JAX, Framework.JAX)
+
+    def __init__(self, source: Framework, target: Framework) -> None:
+        self.source = source
+        self.target = target
+
+    @property
+    def changes_framework(self) -> bool:
+        """Whether the two ends differ."""
+        return self.source is not self.target
+
+
 @dataclass(frozen=True)
 class Request:
-    forward: bool = True  # torch to JAX
-    crosses: bool = True  # False where no rules are given, and `like` is on the source's own side
+    """The arguments of one plan, checked and in the planner's own types."""
+
+    direction: Direction = Direction.TO_JAX
     like: Any = NO_LIKE
     rules: Rules = field(default_factory=Rules)
     selection: Selection = field(default_factory=Selection)
     dtype: np.dtype | None = None
     lr: Any = None
     sizes: Mapping[str, int] = field(default_factory=dict)  # what rules may ask for by name
-    partial: bool = False  # what `like` has no place for is reported, and not refused, as in dcp.load
+    allow_unused: bool = False  # what `like` has no place for is reported, and not refused, as in dcp.load
     allow_missing: bool = False  # what has no source keeps its value in `like`, as under allow_partial_load
-    undoing: bool = False  # `like` is the origin in bridge.json
+    undoing: bool = False  # `like` is the source that bridge.json remembers
     within_torch: bool = False  # both ends are torch's, and no direction is given, so rules may be mere renames
     earlier_names: Sequence[str] = ()  # what entries were called around an undo, which `exclude` may also mean
-    roles: Roles = field(default_factory=Roles)  # the planner finds these itself
+
+    # The planner finds these itself.
+    roles: Roles = field(default_factory=Roles)
+    implied_skips: Sequence[Skip] = ()  # those of `rules` that stand for what `exclude` took from the source
+
+    @property
+    def has_like(self) -> bool:
+        """Whether there is a template."""
+        return self.like is not NO_LIKE

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
 from bridge.core.errors import BridgeError
@@ -16,12 +18,24 @@ _OPTIMIZER_KEYS = ("optim", "optimizer", "optimizers", "optimizer_state_dict", "
 _BESIDE_THE_MODEL = ("train_state", "lr_scheduler", "dataloader")  # torchtitan keeps its weights at the top
 
 
+class Framework(StrEnum):
+    """Whose conventions a tree follows."""
+
+    TORCH = "torch"
+    JAX = "jax"
+
+    @property
+    def separator(self) -> str:
+        """What stands between the steps of a name."""
+        return "/" if self is Framework.JAX else "."
+
+
 @dataclass
 class StateSections:
     """One reading of a tree. `model` has the paths of the model's tensors, by the names that rules use."""
 
     tree: Any
-    separator: str
+    framework: Framework
     leaves: dict[KeyPath, Any]
     root: KeyPath = ()
     collections: bool = False
@@ -32,6 +46,10 @@ class StateSections:
     copies: dict[tuple[str, str], "StateSections"] = field(
         default_factory=dict
     )  # those of Sections that it has, as models
+
+    @cached_property
+    def separator(self) -> str:
+        return self.framework.separator
 
     def names(self) -> dict[KeyPath, str]:
         """What rules call each tensor of the model and of its copies."""
@@ -131,7 +149,12 @@ def detect_sections(
     boxed = {path for path in leaves if in_jax and len(path) > 1 and path[-1] == "value"}
     boxed = {path for path in boxed if len(children(branch(tree, path[:-1])) or ()) == 1}
     whole = StateSections(
-        tree, "./"[in_jax], leaves, torch_optimizers=optimizers, optax=next(iter(optax), None), boxed=boxed
+        tree,
+        Framework.JAX if in_jax else Framework.TORCH,
+        leaves,
+        torch_optimizers=optimizers,
+        optax=next(iter(optax), None),
+        boxed=boxed,
     )
     copies = {places: _under(whole, places[in_jax]) for places in sections.copies}
     copied = {path for paths in copies.values() for path in paths}

@@ -15,14 +15,14 @@ from bridge.planning import exclusions
 from bridge.planning.attempts import sides
 from bridge.planning.planner import Planned, best_attempt, make_plan
 from bridge.planning.provenance import Provenance
-from bridge.planning.request import Request
+from bridge.planning.request import Direction, Request
 from bridge.planning.selection import Selection
 from bridge.rules.statements import from_data
 
 
 def _request(origin: Provenance) -> Request:
-    forward = origin.direction == "to_torch"
-    return Request(forward, like=origin.tree, rules=from_data(origin.rules), sizes=origin.sizes, undoing=True)
+    direction = Direction.TO_JAX if origin.direction == "to_torch" else Direction.TO_TORCH
+    return Request(direction, like=origin.tree, rules=from_data(origin.rules), sizes=origin.sizes, undoing=True)
 
 
 def undo(tree: Any, origin: Provenance, selection: Selection, lr: Any, dtype: np.dtype | None) -> Planned:

@@ -13,25 +13,26 @@ from bridge.optimizers import masters
 from bridge.optimizers.algorithms import MASTER
 from bridge.planning.context import MappedTensor, PlanContext
 from bridge.planning.optimizer.torch_form import TorchState
+from bridge.planning.rows import Status
 from bridge.planning.sections import StateSections, root_and_prefix
 from bridge.rules.statements import Rule, Tie, of_kind
 from bridge.rules.suggestions import Neighbours, one_sided
 
 
 def bind_model(context: PlanContext, optimizer: TorchState) -> dict[str, LazyTensor]:
-    """The model's tensors that rules are to move, with `context.moves` set to do that."""
+    """The model's tensors that rules are to move, with `context.model_rules` set to do that."""
     source, builder = context.source, context.builder
     tensors = {
         name: source.leaves[path]
         for name, path in source.model.items()
-        if not context.leave(path, name) and isinstance(source.leaves[path], LazyTensor)
+        if not context.consume_if_skipped(path, name) and isinstance(source.leaves[path], LazyTensor)
     }
     wanted = template_shapes(context.target)
-    if context.forward:
+    if context.from_torch:
         _drop_ties(context, tensors, optimizer, wanted)
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    context.moves = context.matcher.bind(shapes, wanted, context.named, builder.problems)
-    builder.used.update(source.model.values())  # each is now either moved or a problem
+    context.bind_model_rules(shapes, wanted)
+    builder.mark_used(source.model.values())  # each is now either moved or a problem
     return tensors
 
 
@@ -39,11 +40,11 @@ def plan_model(context: PlanContext, optimizer: TorchState) -> None:
     """`optimizer` is the torch side's, for its master weights and for what it tells about ties."""
     source, target, builder = context.source, context.target, context.builder
     tensors, wanted = bind_model(context, optimizer), template_shapes(target)
-    if context.forward and target and target.optax is not None:
+    if context.from_torch and target and target.optax is not None:
         _prefer_masters(context, tensors, optimizer, target)
 
-    made = dict(context.moved(context.moves, tensors))
-    if not context.forward:
+    made = dict(context.apply_rules(context.model_rules, tensors))
+    if not context.from_torch:
         _make_ties(context, made)
     places = Places(context)
     unfilled = Neighbours(name for name in wanted if name not in made)
@@ -78,7 +79,7 @@ class Places:
         stated, source = context.sections.model, context.source
         self._prefix = ""
         if stated:
-            self.root, self._prefix = root_and_prefix(stated[context.forward])
+            self.root, self._prefix = root_and_prefix(stated[context.from_torch])
         else:
             self.root = () if source.root[-1:] == ("params",) else source.root
         self._collections = {rule.collection for rule in of_kind(context.rules, Rule)} - {None}
@@ -87,7 +88,7 @@ class Places:
         if self._context.target:
             return self._paths.get(name) or self._paths.get(name.replace("/", "."))
         name = self._prefix + name
-        if not self._context.forward:
+        if not self._context.from_torch:
             return (*self.root, name)
         path = tuple(name.split("/"))
         if not self._collections:
@@ -108,7 +109,7 @@ def _drop_ties(
                 holds = alias is original or len({tie.torch, tie.to} & optimizer.parameters.keys()) == 1
             if not holds:
                 continue
-        context.aliases[tie.torch] = tie.to
+        context.record_tie(tie)
         if alias is None:
             continue
         del tensors[tie.torch]
@@ -122,26 +123,26 @@ def _drop_ties(
         elif alias is not original:
             tensors[tie.to] = Agreeing([original, alias], fault)
         path = context.source.model[tie.torch]
-        context.builder.drop(path, context.source.name(path), alias, "tied", f"equal to {tie.to}")
+        context.builder.drop(path, context.source.name(path), alias, Status.TIED, f"equal to {tie.to}")
 
 
 def _make_ties(context: PlanContext, made: dict[str, MappedTensor]) -> None:
     for tie in of_kind(context.rules, Tie):
         if tie.to in made and not (tie.optional and tie.torch in made):
-            context.aliases[tie.torch] = tie.to
+            context.record_tie(tie)
             if context.target is None or tie.torch in context.target.model:
-                made[tie.torch] = made[tie.to]._replace(status="tied", note=f"the same as {tie.to}")
+                made[tie.torch] = made[tie.to]._replace(status=Status.TIED, note=f"the same as {tie.to}")
 
 
 def _prefer_masters(
     context: PlanContext, tensors: dict[str, LazyTensor], optimizer: TorchState, target: StateSections
 ) -> None:
     """Optax has one copy of each parameter. If it is wide enough, it gets the master's value."""
-    for move in context.moves:
+    for move in context.model_rules:
         places = [target.leaves[target.model[name]] for name in move.targets.values() if name in target.model]
         for name in move.sources.values():
             path = optimizer.parameters[name].slots.get(MASTER) if name in optimizer.parameters else None
-            if path is None or context.leave(path):
+            if path is None or context.consume_if_skipped(path):
                 continue
             label, master = context.source.name(path), context.source.leaves[path]
             if tensors[name].dtype.itemsize >= 4:
@@ -151,9 +152,9 @@ def _prefer_masters(
             elif all(place.dtype.itemsize >= 4 for place in places):
                 with context.builder.problems.about(name):
                     tensors[name] = masters.joined(tensors[name], master)
-                context.builder.drop(path, label, master, "derived", "gives the parameter its float32 value")
+                context.builder.drop(path, label, master, Status.DERIVED, "gives the parameter its float32 value")
             else:
-                context.builder.used.add(path)
+                context.builder.mark_used([path])
                 skip = one_sided("Skip", context.source.separator, label)
                 fault = f"like's parameter is too narrow for it. Make that float32, or add {skip}."
                 context.builder.problems.add(label, fault)

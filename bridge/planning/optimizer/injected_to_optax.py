@@ -71,7 +71,7 @@ class FromGroups:
             add_note(self._context, note)
         if isinstance(wanted, LazyTensor) and dtypes.is_float(wanted.dtype):
             value = float(value)
-        return self._context.builder.put(path, value, None, "derived", note="from param_groups")
+        return self._context.builder.derive(path, value, "from param_groups")
 
     def _in_doubt(self, path: KeyPath, setting: Setting, values: Collection[float | None], doubt: str) -> None:
         wanted = self._target.leaves[path]
@@ -93,7 +93,7 @@ class FromGroups:
             return builder.keep(path, "torch has no such setting")
         if neutral is None:
             raise BridgeError("torch's optimizer has no such setting. Give it a value in like, where it is abstract.")
-        return builder.put(path, neutral, None, "derived", note="torch has no such setting")
+        return builder.derive(path, neutral, "torch has no such setting")
 
     def note_the_rest(self) -> None:
         """Where some of a group's settings were injected, name those that were not."""

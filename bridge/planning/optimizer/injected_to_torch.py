@@ -25,6 +25,7 @@ from bridge.planning.optimizer.hyperparameters import (
 from bridge.planning.optimizer.notes import add_note
 from bridge.planning.optimizer.optax_form import OptaxState
 from bridge.planning.optimizer.torch_form import Group, TorchState
+from bridge.planning.rows import Status
 
 
 class IntoGroups:
@@ -190,6 +191,6 @@ class IntoGroups:
         assert context.target
         for path in group.paths[setting.key]:
             place = path if setting.position is None else (*path, Index(setting.position))
-            if not context.statement(context.target, [context.target.name(place)]):
+            if not context.skip_or_keep_for(context.target, [context.target.name(place)]):
                 value = setting.sign * self._value(bare)
-                context.builder.put(place, value, self._name(bare), "derived", note="from Optax's hyperparams")
+                context.put_value(place, value, self._state.scalars[bare], Status.DERIVED, "from Optax's hyperparams")

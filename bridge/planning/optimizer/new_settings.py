@@ -13,11 +13,11 @@ def new_setting(context: PlanContext, path: KeyPath) -> KeyPath | None:
     assert target
     if not path or not source.in_optimizer(path) or path in target.leaves:
         return None
-    if context.forward and not context.by_name:
+    if context.from_torch and not context.by_name:
         return None
     prefix, dot, key = str(path[-1]).rpartition(".")
     is_in_group = path[-3:-2] == ("param_groups",) or prefix.startswith("param_groups.")
     has_group = (*path[:-1], f"{prefix}{dot}lr") in target.leaves
-    if key in _KEYS and is_in_group and has_group and not context.statement(target, [target.name(path)]):
+    if key in _KEYS and is_in_group and has_group and not context.skip_or_keep_for(target, [target.name(path)]):
         return path
     return None

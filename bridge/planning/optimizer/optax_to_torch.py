@@ -23,6 +23,7 @@ from bridge.planning.optimizer.optax_form import ACCUMULATOR, COUNTS, OptaxSlot
 from bridge.planning.optimizer.slots import SlotMover
 from bridge.planning.optimizer.torch_form import TorchState
 from bridge.planning.optimizer.torch_to_torch import parameter_shapes
+from bridge.planning.rows import Status
 
 _SCALAR = MappedTensor(NumpyTensor(np.zeros((), np.float32)), [], np.dtype(np.float32))
 
@@ -38,9 +39,9 @@ class FromOptax:
         for slot in self.state.slots:
             if slot.field == ACCUMULATOR:
                 self._drop(slot.path, "empty between accumulations")
-            elif not context.leave(slot.path, slot.name) and slot != self.slots.setdefault(slot.name, {}).setdefault(
-                slot.field, slot
-            ):
+            elif not context.consume_if_skipped(slot.path, slot.name) and slot != self.slots.setdefault(
+                slot.name, {}
+            ).setdefault(slot.field, slot):
                 self.builder.problems.add(
                     self.source.name(slot.path), f"torch has room for only one {slot.field}. Skip one."
                 )
@@ -52,24 +53,27 @@ class FromOptax:
         self._moved: dict[tuple[str, str], dict[str, MappedTensor]] = {}
         self._traces = traces.Traces(context, self.source, self.state)
 
-    def _drop(self, path: tuple, note: str, status: str = "skipped") -> None:
-        self.builder.drop(path, self.source.name(path), self.source.leaves[path], status, note)
+    def _drop(self, path: tuple, note: str, status: Status = Status.SKIPPED) -> None:
+        self.context.drop(path, status, note)
 
     def _scalar(self, bare: tuple) -> Any:
         return number(self.source.leaves[self.state.scalars[bare]]) if bare in self.state.scalars else None
 
     def plan(self) -> None:
-        count = self.builder.count = self._count()
-        injected = [bare for bare in self.state.injected if not self.context.leave(self.state.scalars[bare])]
+        count = self._count()
+        self.context.record_count(count)
+        injected = [
+            bare for bare in self.state.injected if not self.context.consume_if_skipped(self.state.scalars[bare])
+        ]
         for bare, path in self.state.scalars.items():
             if bare[-1] == "mini_step" and self._scalar(bare):
                 fault = "gradients are half accumulated, and torch's state cannot hold them. Save after a full step."
                 self.builder.problems.add(self.source.name(path), fault)
             known = bare[-1] in (*COUNTS, "mini_step", "mu_product", "ns_coeffs")
-            if not self.context.leave(path) and (known or bare in injected):
-                self._drop(path, "", "stored")
+            if not self.context.consume_if_skipped(path) and (known or bare in injected):
+                self._drop(path, "", Status.STORED)
         if self.state.step:
-            self._drop(self.state.step, "", "stored")
+            self._drop(self.state.step, "", Status.STORED)
 
         rates = {self._scalar(bare) for bare in injected if bare[-1] == "learning_rate"}
         with self.builder.problems.about("the learning rate"):
@@ -84,8 +88,8 @@ class FromOptax:
             self._check_stateless(algorithms)
         for slots in self.slots.values():
             for slot in slots.values():
-                if slot.path not in self.builder.used:
-                    self.builder.used.add(slot.path)
+                if not self.builder.is_used(slot.path):
+                    self.builder.mark_used([slot.path])
                     self.builder.problems.add(
                         self.source.name(slot.path), "like's optimizer has no slot for it. Skip it."
                     )
@@ -97,7 +101,11 @@ class FromOptax:
         settings = set(self.template.tensor_settings())
         for path, leaf in self.builder.open_places():
             is_setting = path in settings or path[-2:-1] in (("base_lrs",), ("_last_lr",))
-            if is_setting and number(leaf) is not None and not self.context.statement(target, [target.name(path)]):
+            if (
+                is_setting
+                and number(leaf) is not None
+                and not self.context.skip_or_keep_for(target, [target.name(path)])
+            ):
                 self.builder.keep(path)
 
     def _algorithms(self) -> dict[str, Algorithm]:
@@ -119,9 +127,7 @@ class FromOptax:
             if algorithm.has_step:
                 self.builder.problems.add("the optimizer", required.lacking(self.context, algorithm, missing))
             else:
-                self.builder.notes[f"The source has no {listed(missing)}, so {algorithm.name} starts that afresh."] = (
-                    None
-                )
+                self.builder.warn(f"The source has no {listed(missing)}, so {algorithm.name} starts that afresh.")
 
     def _count(self) -> int | None:
         fixed = {bare[:-1] for bare in self.state.scalars if bare[-1] == "ns_coeffs"}
@@ -162,7 +168,7 @@ class FromOptax:
                 if self._traces.has_rate_inside(sources[0]):
                     moved = self._without_rate(name, moved)
                 if algorithm.approximate:
-                    moved = moved._replace(status="approximate", note=algorithm.approximate)
+                    moved = moved._replace(status=Status.APPROXIMATE, note=algorithm.approximate)
                 self.context.add_slot(path, name, moved._replace(dtype=self._slot_dtype(name, moved.dtype)))
                 self.context.put(path, moved, [slot.path for slot in sources])
 
@@ -178,11 +184,11 @@ class FromOptax:
             elif value is not None:
                 self.context.add_slot(path, "", _SCALAR)
                 note = "from Optax's count" if slot_name == "step" else ""
-                self.builder.put(path, float(value), None, "derived", note=note)
+                self.builder.derive(path, float(value), note)
             elif slot_name == "step" and algorithm.has_step and not in_group:
                 self.context.add_slot(path, "", _SCALAR)
                 note = "this Optax state has no count, so its update does not depend on one"
-                self.builder.put(path, self.template.scalar(name) or 0.0, None, "kept", note=note)
+                self.builder.derive(path, self.template.scalar(name) or 0.0, note, Status.KEPT)
 
     def _slot_dtype(self, name: str, dtype: np.dtype) -> np.dtype:
         """Torch steps only with slots of their parameter's dtype, so a narrower one, as from `mu_dtype`, is widened."""
@@ -199,7 +205,7 @@ class FromOptax:
         shape = move.source_shapes[owner] if move else ()
         for unused in fields.keys() & (("v_row", "v_col") if len(shape) < 2 else ("v",)):
             path = fields[unused].path
-            if path not in self.builder.used and self.source.leaves[path].shape == (1,):
+            if not self.builder.is_used(path) and self.source.leaves[path].shape == (1,):
                 self._drop(path, "a placeholder in Optax")
         if len(shape) < 2 or (field := factored.field_of(slot, move, shape)) not in fields:
             return "", None
@@ -233,7 +239,7 @@ class FromOptax:
         rate, tensor = group.values["lr"], widened(moved.tensor)
         if not rate:
             raise BridgeError(f"its trace has the learning rate inside it, and like's is 0. Pass {option('lr')}.")
-        status = "approximate" if self.state.scheduled else "scaled"
+        status = Status.APPROXIMATE if self.state.scheduled else Status.SCALED
         return moved._replace(
             tensor=Computed([tensor], tensor.dtype, lambda x: x / -rate), status=status, note=traces.NOTE
         )

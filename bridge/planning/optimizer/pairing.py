@@ -14,6 +14,7 @@ from bridge.core.tree import KeyPath, branch, dotted, flatten, is_empty
 from bridge.planning.context import MappedTensor, PlanContext
 from bridge.planning.optimizer import torch_form
 from bridge.planning.optimizer.torch_form import MEMBERSHIP, Group, TorchState, unwrapped
+from bridge.planning.rows import Status
 from bridge.planning.sections import StateSections
 from bridge.rules.statements import Keep
 
@@ -106,20 +107,22 @@ def _ask_for_names(context: PlanContext, label: str, state: TorchState, template
     side = "the source" if state.unnamed else "like"
     remedy = f"To pair them by name, give Sections(param_names=[...]) in the order of {side}'s groups."
     labels = _leaves(target, [path for group in template.groups for path in group.paths.get("param_names", ())])
-    are_kept = context.request.allow_missing or all(context.statement(target, [target.name(path)]) for path in labels)
+    are_kept = context.request.allow_missing or all(
+        context.skip_or_keep_for(target, [target.name(path)]) for path in labels
+    )
     if state.unnamed and not are_kept:
-        builder.failed.update(labels)
+        builder.close(labels)
         builder.problems.add(label, f"like names its parameters, and the source does not. {remedy}")
     elif len(state.parameters) > 1:
         note = f"{label} was paired with like's by position, since {side} does not name its parameters. {remedy}"
-        builder.notes[note] = None
+        builder.warn(note)
 
 
 def _note_renamed(context: PlanContext, label: str, state: TorchState, template: TorchState) -> None:
     pairs = zip(_names(state), _names(template), strict=True)
     if renamed := [f"{ours} with {theirs}" for ours, theirs in pairs if ours != theirs]:
         note = f"{label} has other names than like's, so it was paired by position: {listed(renamed)}."
-        context.builder.notes[note] = None
+        context.builder.warn(note)
 
 
 def _place_slots(
@@ -130,7 +133,7 @@ def _place_slots(
     names = {owner: name for name, (owner,) in owners.items()}
     for owner, parameter in state.parameters.items():
         for slot, path in parameter.slots.items():
-            if context.leave(path, owner):
+            if context.consume_if_skipped(path, owner):
                 continue
             if owner not in names:
                 _without_place(context, path, f"like's optimizer has no parameter {owner}.")
@@ -139,36 +142,30 @@ def _place_slots(
             place = wanted.slots.get(slot) or wanted.path(slot)
             if wanted.slots and slot not in wanted.slots:
                 _without_place(context, path, f"like's optimizer has no {slot} for {owner}.")
-            elif isinstance(context.statement(target, [target.name(place)]), Keep):
-                builder.drop(path, source.name(path), source.leaves[path])
+            elif isinstance(context.skip_or_keep_for(target, [target.name(place)]), Keep):
+                context.drop(path)
             else:
                 _copy(context, path, place, names[owner])
     homes = {parameter.home for parameter in state.parameters.values()}
     for path, leaf in source.leaves.items():  # what is empty must not take the place of another parameter's state
         if is_empty(leaf) and (path in homes or path[:-1] in homes):
-            builder.used.add(path)
+            builder.mark_used([path])
 
 
 def _without_place(context: PlanContext, path: KeyPath, fault: str) -> None:
     builder, name = context.builder, context.source.name(path)
-    if context.request.partial:
-        builder.drop(path, name, context.source.leaves[path], "stored", "like has no place for it")
-        builder.unplaced.append(name)
+    if context.request.allow_unused:
+        context.drop_unplaced(path)
     else:
-        builder.used.add(path)
+        builder.mark_used([path])
         builder.problems.add(name, f"{fault} Leave it out with {excluding(dotted(path))}.")
 
 
 def _copy(context: PlanContext, path: KeyPath, place: KeyPath, parameter: str = "") -> None:
-    leaf, builder = context.source.leaves[path], context.builder
+    leaf = context.source.leaves[path]
     if isinstance(leaf, LazyTensor):
-        moved = MappedTensor(leaf, [], leaf.dtype)
-        context.add_slot(place, parameter, moved)
-        context.put(place, moved, [path])
-    else:
-        builder.used.add(path)
-        builder.sources[place] = [path]
-        builder.put(place, leaf, context.source.name(path))
+        context.add_slot(place, parameter, MappedTensor(leaf, [], leaf.dtype))
+    context.copy_entry(place, path)
 
 
 def pair_groups(
@@ -180,7 +177,7 @@ def pair_groups(
     names, wanted = ([group.names for group in side.groups] for side in (state, template))
     if names == wanted and _keys(state) == _keys(template) and _is_labelled(state) == _is_labelled(template):
         return
-    if context.forward:
+    if context.from_torch:
         owners = renamed
     elif state.indexed or template.indexed:  # the groups have torch's names on both sides
         owners = _namesakes([name for group in names for name in group], template.parameters)
@@ -208,8 +205,8 @@ def place_groups(
             _place_setting(context, key, givers, wanted)
     for group in state.groups:
         for path in _leaves(source, [path for paths in group.paths.values() for path in paths]):
-            if not context.leave(path):
-                builder.drop(path, source.name(path), source.leaves[path], "stored", "like's groups stand")
+            if not context.consume_if_skipped(path):
+                context.drop(path, Status.STORED, "like's groups stand")
 
 
 def _leaves(side: StateSections | None, roots: Iterable[KeyPath]) -> list[KeyPath]:
@@ -222,13 +219,13 @@ def _place_setting(context: PlanContext, key: str, givers: Mapping[Group, str], 
     source, target, builder = context.source, context.target, context.builder
     giver = next(group for group in givers if key in group.values)
     origin = giver.paths[key][0]
-    if context.statement(source, [source.name(origin)]):
+    if context.skip_or_keep_for(source, [source.name(origin)]):
         return
     for place in wanted.places(key):
-        if context.statement(target, [target.name(place)]):
+        if context.skip_or_keep_for(target, [target.name(place)]):
             continue
         if other := next((group for group in givers if group.values.get(key) != giver.values[key]), None):
-            builder.failed.update(_leaves(target, wanted.paths.get(key, ())))
+            builder.close(_leaves(target, wanted.paths.get(key, ())))
             builder.problems.add(
                 target.name(place),
                 f"{givers[giver]} has {giver.values[key]} in the source, and {givers[other]} has "
@@ -238,5 +235,5 @@ def _place_setting(context: PlanContext, key: str, givers: Mapping[Group, str], 
             for path in _leaves(source, [origin]):
                 _copy(context, path, (*place, *path[len(origin) :]))
         else:  # such as initial_lr, which a fresh optimizer lacks
-            builder.used.update(_leaves(source, [origin]))
-            builder.put(place, giver.values[key], source.name(origin))
+            builder.mark_used(_leaves(source, [origin]))
+            context.put_value(place, giver.values[key], origin)

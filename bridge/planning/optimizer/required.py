@@ -20,7 +20,7 @@ def check_slots(context: PlanContext, template: TorchState, source_groups: Colle
     """
     builder = context.builder
     planned: dict[str, set[str]] = {}
-    for path in (*builder.values, *builder.failed):
+    for path in builder.settled_places():
         home, _, slot = dotted(path).rpartition(".")
         planned.setdefault(home, set()).add(slot)
     for name, parameter in template.parameters.items():
@@ -36,7 +36,7 @@ def check_slots(context: PlanContext, template: TorchState, source_groups: Colle
             if slot in given:
                 switch = algorithm.slots[slot].switch
                 note = f"The source has a {slot}, which torch will ignore, since {switch} is off in like's optimizer."
-                builder.notes[note] = None
+                builder.warn(note)
 
 
 def lacking(context: PlanContext, algorithm: Algorithm, missing: list[str]) -> str:

@@ -28,8 +28,13 @@ def advance(
     moved = count is not None and count != before
 
     def put(path: KeyPath, value: Any, note: str) -> None:
-        if path in target.leaves and not context.statement(target, [target.name(path)]):
-            builder.put(path, value, None, "derived", note=note)
+        if path in target.leaves and not context.skip_or_keep_for(target, [target.name(path)]):
+            builder.derive(path, value, note)
+
+    def put_rate(path: KeyPath, rate: float) -> None:
+        put(path, rate, "from lr")
+        if path in builder.values:
+            context.record_lr_used()
 
     rates = _rates(context.request.lr, count, len(template.groups))
     stored = [group.values.get("lr") for group in template.groups]
@@ -45,13 +50,13 @@ def advance(
     for group, rate in zip(template.groups, rates or (), strict=False):
         group.values["lr"] = rate
         for path in group.paths.get("lr", ()):
-            put(path, rate, "from lr")
+            put_rate(path, rate)
     if rates and len(set(rates)) == 1 and len({group.values.get("initial_lr") for group in template.groups}) > 1:
-        builder.notes["The groups began with different learning rates, and lr gives them all the same."] = None
+        builder.warn("The groups began with different learning rates, and lr gives them all the same.")
 
     for path in outside:
         if rates and path[-2:-1] == ("_last_lr",) and path[-1] < len(rates):
-            put(path, rates[path[-1]], "from lr")
+            put_rate(path, rates[path[-1]])
     if not moved or count is None:
         return
     for path in (path for group in template.groups for path in group.paths.get("step", ())):
@@ -63,7 +68,9 @@ def advance(
     schedulers += {path[: path.index("_schedulers")] for path in outside if "_schedulers" in path} - set(schedulers)
     for root in schedulers:
         scheduler = branch(target.tree, root)
-        if number(scheduler.get("last_epoch", before)) != before and not context.statement(target, [target.name(root)]):
+        if number(scheduler.get("last_epoch", before)) != before and not context.skip_or_keep_for(
+            target, [target.name(root)]
+        ):
             raise BridgeError(
                 f"{target.name(root)} was at {scheduler['last_epoch']} when the optimizer was at step {before}, so it "
                 "does not count steps. Keep it, and set it yourself."

@@ -6,6 +6,7 @@ from bridge.core.box import Shape
 from bridge.core.elementwise import widened
 from bridge.core.tensor import LazyTensor
 from bridge.planning.context import MappedTensor, PlanContext
+from bridge.planning.rows import Status
 from bridge.planning.weights import template_shapes
 from bridge.rules.binding import Matcher
 from bridge.rules.bound_rules import BoundRule, Scaling
@@ -22,26 +23,26 @@ class SlotMover:
     def __init__(self, context: PlanContext, shapes: Mapping[str, Shape], wanted: Mapping[str, Shape | None]) -> None:
         self._context = context
         problems, source = context.builder.problems, context.source
-        fuser = Matcher([fuse._rule() for fuse in of_kind(context.rules, Fuse)], context.forward, separator=".")
-        names, torch_names = list(shapes), shapes if context.forward else wanted
-        aliases = {alias: name for alias, name in context.aliases.items() if alias in torch_names}
-        self._renames = aliases if context.forward else {name: alias for alias, name in aliases.items()}
+        fuser = Matcher([fuse._rule() for fuse in of_kind(context.rules, Fuse)], context.from_torch, separator=".")
+        names, torch_names = list(shapes), shapes if context.from_torch else wanted
+        aliases = {alias: name for alias, name in context.ties.items() if alias in torch_names}
+        self._renames = aliases if context.from_torch else {name: alias for alias, name in aliases.items()}
         known = {name: shape for name, shape in wanted.items() if shape is not None}
 
         fusing: list[BoundRule] = []
-        if context.forward:
+        if context.from_torch:
             shapes = {self._renames.get(name, name): shape for name, shape in shapes.items()}
             fused = {name: shape for name, shape in shapes.items() if name not in source.model and fuser.takes(name)}
-            fusing = fuser.bind(fused, template_shapes(source), context.named, problems)
+            fusing = fuser.bind(fused, template_shapes(source), context.sizes, problems)
             shapes = {name: shape for name, shape in shapes.items() if name not in fused}
             shapes |= {name: shape for move in fusing for name, shape in move.target_shapes.items()}
         unbound = {name: shape for name, shape in shapes.items() if name not in source.model}
-        moves = [*context.moves, *context.matcher.bind(unbound, known, context.named, problems)]
-        if not context.forward:
+        moves = [*context.model_rules, *context.matcher.bind(unbound, known, context.sizes, problems)]
+        if not context.from_torch:
             parts = {name: shape for move in moves for name, shape in move.target_shapes.items() if name not in wanted}
             parts = {name: shape for name, shape in parts.items() if set(fuser.targets_of(name)) & wanted.keys()}
-            fusing = fuser.bind(parts, known, context.named, problems)
-        self._stages = [fusing, moves] if context.forward else [moves, fusing]
+            fusing = fuser.bind(parts, known, context.sizes, problems)
+        self._stages = [fusing, moves] if context.from_torch else [moves, fusing]
         self._moves = {name: move for move in moves for name in move.sources.values()}
 
         # The source's parameters behind each of the destination's.
@@ -58,13 +59,13 @@ class SlotMover:
 
     def _passes(self, stage: int) -> bool:
         """Whether names that no move of a stage takes go through it unchanged, as with fusing."""
-        return bool(stage) != self._context.forward
+        return bool(stage) != self._context.from_torch
 
     def _before(self, name: str) -> str:
-        return self._renames.get(name, name) if self._context.forward else name
+        return self._renames.get(name, name) if self._context.from_torch else name
 
     def _after(self, name: str) -> str:
-        return name if self._context.forward else self._renames.get(name, name)
+        return name if self._context.from_torch else self._renames.get(name, name)
 
     def move_of(self, name: str) -> BoundRule | None:
         return self._moves.get(self._before(name))
@@ -77,9 +78,9 @@ class SlotMover:
             inputs = {name: moved.tensor for name, moved in current.items()}
             if stage:  # of the parts that are fused, some may have been widened for a scale
                 inputs = _in_one_dtype(moves, inputs)
-            for name, moved in self._context.moved(moves, inputs, scaling, slot):
+            for name, moved in self._context.apply_rules(moves, inputs, scaling, slot):
                 earlier = [current[source] for source in moved.sources]
-                shown = next((step for step in (moved, *earlier) if step.status != "exact"), moved)
+                shown = next((step for step in (moved, *earlier) if step.status != Status.EXACT), moved)
                 sources = list(dict.fromkeys(source for step in earlier for source in step.sources))
                 result[name] = shown._replace(tensor=moved.tensor, sources=sources, dtype=earlier[0].dtype)
             current = result

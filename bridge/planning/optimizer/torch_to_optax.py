@@ -21,6 +21,7 @@ from bridge.planning.optimizer.notes import add_note
 from bridge.planning.optimizer.optax_form import ACCUMULATOR, COUNTS, INJECTED, OptaxSlot
 from bridge.planning.optimizer.torch_form import TorchState, shared
 from bridge.planning.optimizer.torch_to_torch import mover_from
+from bridge.planning.rows import Status
 
 COUNTERS = ("last_epoch", "global_step", "step")
 _NO_STEP = (
@@ -54,41 +55,41 @@ class ToOptax:
             except BridgeError as error:
                 problems.add("the optimizer", f"{error} Convert it without {option('like')}, to keep torch's shape.")
         if len(self._algorithms) < len(self.state.parameters):
-            self.builder.used.update(filter(self.context.source.in_optimizer, self.context.source.leaves))
-            self.builder.failed.update(filter(self.target.in_optimizer, self.target.leaves), [self.template.step or ()])
+            self.builder.mark_used(filter(self.context.source.in_optimizer, self.context.source.leaves))
+            self.builder.close([*filter(self.target.in_optimizer, self.target.leaves), self.template.step or ()])
             return
         scalars = self.template.scalars | ({("step",): self.template.step} if self.template.step else {})
         for slot in self.template.slots:
-            if not self.context.statement(self.target, [name_of(slot.path), slot.name]):
+            if not self.context.skip_or_keep_for(self.target, [name_of(slot.path), slot.name]):
                 with problems.about(name_of(slot.path)):
                     self._slot(slot)
-                self.builder.failed.add(slot.path)
+                self.builder.close([slot.path])
         for bare, path in scalars.items():
             if self.context.request.undoing and has_value(self.target.leaves[path]):
                 self.builder.keep(path)
-            elif not self.context.statement(self.target, [name_of(path)]):
+            elif not self.context.skip_or_keep_for(self.target, [name_of(path)]):
                 with problems.about(name_of(path)):
                     self._scalar(bare, path)
-                self.builder.failed.add(path)
+                self.builder.close([path])
         self._injected.note_the_rest()
         for path in self.state.tensor_settings():
-            if not self.context.leave(path):
-                self.builder.drop(path, self.context.source.name(path), self.state.leaves[path], "stored")
+            if not self.context.consume_if_skipped(path):
+                self.context.drop(path, Status.STORED)
         for note in hyperparameters.unknown_notes(self.state):
             add_note(self.context, note)
         placed = {owner for owners in self.mover.owners.values() for owner in owners}
         for name, parameter in self.state.parameters.items():
             for slot_name, path in parameter.slots.items():
-                if path not in self.builder.used:
+                if not self.builder.is_used(path):
                     label = self.context.source.name(path)
                     if (
                         slot_name == "step"
-                        or path in self.builder.remembered
+                        or self.builder.is_remembered(path)
                         or (slot_name in SCALARS and self.context.request.undoing)
                     ):
-                        self.builder.drop(path, label, self.state.leaves[path], "stored", "the counts come from it")
+                        self.context.drop(path, Status.STORED, "the counts come from it")
                     else:
-                        self.builder.used.add(path)
+                        self.builder.mark_used([path])
                         if name in placed or not problems:  # a parameter with no rule has been reported
                             problems.add(
                                 label, "like has no slot for it. Build the template with to_optax, or Skip it."
@@ -125,12 +126,12 @@ class ToOptax:
             return None
         if self._traces.has_rate_inside(slot):
             rate, tensor = self._setting(owners, "lr"), widened(moved.tensor)
-            status = "approximate" if self.template.scheduled else "scaled"
+            status = Status.APPROXIMATE if self.template.scheduled else Status.SCALED
             moved = moved._replace(
                 tensor=Computed([tensor], tensor.dtype, lambda x: x * -rate), status=status, note=traces.NOTE
             )
         if algorithm.approximate:
-            moved = moved._replace(status="approximate", note=algorithm.approximate)
+            moved = moved._replace(status=Status.APPROXIMATE, note=algorithm.approximate)
         held = [self.state.parameters[owner].slots for owner in moved.sources]
         return self.context.put(slot.path, moved, [slots[name] for slots in held])
 
@@ -148,20 +149,20 @@ class ToOptax:
                 f"{self.mover.owners[slot.name][0]} has no {name}. If it is frozen or unused, mask it in the template, "
                 "as to_optax does, or Keep it."
             )
-        self.builder.used.update(filter(None, held))
+        self.builder.mark_used(filter(None, held))
         return self._moved[key].get(slot.name)  # if it is not there, the reason is among the problems
 
     def _factor(self, slot: OptaxSlot, owner: str) -> tuple[str, MappedTensor]:
         """Which of torch's two statistics this slot holds, and its value."""
         slots, move = self.state.parameters[owner].slots, self.mover.move_of(owner)
-        self.builder.used.update(slots[name] for name in factored.SLOTS)
+        self.builder.mark_used(slots[name] for name in factored.SLOTS)
         shape = move.target_shapes[slot.name] if move else ()
         name = next(name for name in factored.SLOTS if factored.field_of(name, move, shape) == slot.field)
         tensor = self.state.leaves[slots[name]]
         return name, MappedTensor(UnitAxes(tensor, (tensor.box.size,)), [owner], tensor.dtype)
 
     def _derive(self, path: KeyPath, value: Any, note: str) -> None:
-        self.builder.put(path, value, None, "derived", note=note)
+        self.builder.derive(path, value, note)
 
     def _owners(self, slots: Iterable[OptaxSlot]) -> list[str]:
         """The parameters behind these slots. A transformation with none serves the parameters that have none."""
@@ -177,7 +178,7 @@ class ToOptax:
         """How many steps the optimizer has taken."""
         if (steps := self._known_steps()) is None:
             raise BridgeError(f"{_NO_STEP} in the source, or Keep this count.")
-        self.builder.count = steps
+        self.context.record_count(steps)
         return steps
 
     def _known_steps(self) -> int | None:
@@ -207,7 +208,7 @@ class ToOptax:
         start = number(wanted) or 0
         if bare[-1] != "count":  # nothing reads the count of inject_hyperparams, but a trainer reads its step
             add_note(self.context, f"{self.target.name(path)} is left at {start}, since {_NO_STEP} in the source.")
-        return self.builder.put(path, start, None, "kept", note="torch's optimizer keeps no step")
+        return self.builder.derive(path, start, "torch's optimizer keeps no step", Status.KEPT)
 
     def _would_have_state(self) -> bool:
         """Whether a step would have left a sign in torch's state."""
@@ -228,7 +229,7 @@ class ToOptax:
                 value = algorithm.count or (self.steps() if value is None else int(value))
             elif value is None:
                 raise BridgeError(f"{algorithm.name} has no such slot. Build the template with to_optax.")
-            self.builder.remembered.update(self.state.parameters[owner].slots.get(slot, ()) for owner in owners)
+            self.builder.remember(self.state.parameters[owner].slots.get(slot, ()) for owner in owners)
             return self._derive(path, value, f"from torch's {slot}")
         if field == "count" and node in self.template.masked and not beside:
             return self._derive(path, self._known_steps() or 0, "no parameter uses it")

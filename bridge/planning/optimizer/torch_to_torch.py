@@ -31,8 +31,10 @@ def parameter_shapes(state: TorchState, side: StateSections) -> dict[str, Shape 
 def mover_from(context: PlanContext, state: TorchState, wanted: Mapping[str, Shape | None]) -> SlotMover:
     """Leaves behind the slots that a Skip covers, and binds the rest."""
     for name, parameter in list(state.parameters.items()):
-        parameter.slots = {slot: path for slot, path in parameter.slots.items() if not context.leave(path, name)}
-        if context.statement(context.source, [name]):
+        parameter.slots = {
+            slot: path for slot, path in parameter.slots.items() if not context.consume_if_skipped(path, name)
+        }
+        if context.skip_or_keep_for(context.source, [name]):
             del state.parameters[name]
     shapes = parameter_shapes(state, context.source)
     return SlotMover(context, {name: shape for name, shape in shapes.items() if shape is not None}, wanted)
@@ -51,7 +53,7 @@ def plan(context: PlanContext, state: TorchState, template: TorchState | None) -
         if template is None:
             home = state.parameters[owner].home
             root = next(root for root in context.source.torch_optimizers if home[: len(root)] == root)
-            return context.relocated((*root, "state", *(name.split("/") if context.forward else [name]), slot))
+            return context.relocated((*root, "state", *(name.split("/") if context.from_torch else [name]), slot))
         wanted = template.parameters.get(name) or template.parameters.get(name.replace("/", "."))
         if wanted is None:
             builder.problems.add(f"{owner} ({slot})", f"like's optimizer has no parameter {name}. Skip it.")
@@ -60,7 +62,7 @@ def plan(context: PlanContext, state: TorchState, template: TorchState | None) -
 
     for slot in dict.fromkeys(slot for parameter in state.parameters.values() for slot in parameter.slots):
         paths = {name: parameter.slots[slot] for name, parameter in state.parameters.items() if slot in parameter.slots}
-        builder.used.update(paths.values())
+        builder.mark_used(paths.values())
         shaped = {name: leaves[p] for name, p in paths.items() if state.is_tensor(slot, p) and leaves[p].shape}
         first = next(iter(paths))
         settings = state.settings(first) or (groups[0] if groups else None)
@@ -79,7 +81,7 @@ def plan(context: PlanContext, state: TorchState, template: TorchState | None) -
                 context.add_slot(path, name, result)
                 context.put(path, result, [paths[owner] for owner in result.sources])
             else:
-                builder.put(path, value, context.source.name(paths[held[0]]))
+                context.put_value(path, value, paths[held[0]])
     if template and template.grouped:
         renamed = {name.replace("/", "."): owners for name, owners in mover.owners.items()}
         pairing.pair_groups(context, state, template, renamed)
