@@ -1,12 +1,30 @@
 """Copies between arrays, fast even when one is the transpose of the other."""
 
+import math
+
 import numpy as np
 
-from bridge.core.box import Box
+from bridge.core.box import Box, Shape
 from bridge.core.dtypes import bits
 
-_STRIP = 512  # elements along the target's fastest axis
+_SMALL_COPY = 1 << 14  # elements
+_STRIP_ROWS = 512  # elements along the target's fastest axis
 _STRIP_BYTES = 1 << 20
+_CACHE_LINE = 64
+
+
+def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+    """`target[...] = source`, bit for bit."""
+    target = bits(target)
+    source = bits(source)
+    if source.size < _SMALL_COPY:
+        target[...] = source
+        return
+    axes = _fastest_axis(target), _fastest_axis(source)
+    if axes[0] == axes[1]:
+        target[...] = source
+    else:
+        _copy_in_strips(np.moveaxis(target, axes, (-2, -1)), np.moveaxis(source, axes, (-2, -1)))
 
 
 def _fastest_axis(array: np.ndarray) -> int:
@@ -14,21 +32,26 @@ def _fastest_axis(array: np.ndarray) -> int:
     return min(range(array.ndim), key=lambda axis: (array.shape[axis] < 8, abs(array.strides[axis])))
 
 
-def copy_into(target: np.ndarray, source: np.ndarray) -> None:
-    """`target[...] = source`, bit for bit."""
-    target, source = bits(target), bits(source)
-    if source.size < 1 << 14 or (along := _fastest_axis(target)) == (across := _fastest_axis(source)):
-        target[...] = source
-        return
-    # NumPy would fetch one cache line per element. Rows of real tensors are a power of two apart, and so evict each
-    # other even from a small strip; so each strip is first laid out in padded rows.
-    target, source = (np.moveaxis(array, (along, across), (-2, -1)) for array in (target, source))
-    tile = [min(source.shape[-2], _STRIP), min(source.shape[-1], _STRIP_BYTES // _STRIP // source.itemsize)]
-    for size in reversed(source.shape[:-2]):
-        tile.insert(0, min(size, max(_STRIP_BYTES // source.itemsize // int(np.prod(tile)), 1)))
-    padded = np.empty((*tile[:-1], tile[-1] + 64 // source.itemsize), source.dtype)
-    for box in Box.whole(source.shape).tiles(tuple(tile)):
+def _copy_in_strips(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy where the source is fastest along the last axis, and the target along the one before.
+
+    NumPy would fetch one cache line per element. Rows of real tensors are a power of two apart, and so evict each
+    other even from a small strip; so each strip is first laid out in padded rows.
+    """
+    tile = _strip_shape(source.shape, _STRIP_BYTES // source.itemsize)
+    padded_row = tile[-1] + _CACHE_LINE // source.itemsize
+    padded = np.empty((*tile[:-1], padded_row), source.dtype)
+    for box in Box.whole(source.shape).tiles(tile):
         where = box.slices
         strip = padded[Box.whole(box.shape).slices]
         strip[...] = source[where]
         target[where] = strip
+
+
+def _strip_shape(shape: Shape, elements: int) -> Shape:
+    *outer, rows, columns = shape
+    tile = [min(rows, _STRIP_ROWS), min(columns, elements // _STRIP_ROWS)]
+    for size in reversed(outer):
+        room = max(elements // math.prod(tile), 1)
+        tile.insert(0, min(size, room))
+    return tuple(tile)

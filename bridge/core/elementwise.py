@@ -1,93 +1,103 @@
-"""Lazy changes of value: casts, scales, and checks that two tensors agree."""
+"""Lazy tensors in which each element depends on the same element of their sources: casts, scales and comparisons."""
 
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from bridge.core import dtypes
-from bridge.core.box import Box, Shape
-from bridge.core.copy import copy_into
+from bridge.core.box import Box
+from bridge.core.derived import Derived
 from bridge.core.errors import BridgeError
-from bridge.core.overflow import OverflowWatch
-from bridge.core.tensor import LazyTensor
+from bridge.core.tensor import AnyArray, LazyTensor
 
 
-class Computed(LazyTensor):
-    """`compute(*arrays)` on each box of equally shaped tensors. It must serve NumPy and JAX arrays alike."""
+class Elementwise(Derived):
+    """The simplest derived tensor: its sources have its shape, and a box needs the same box of each."""
 
-    fault = ""  # what to say where `holds` is false
+    def __init__(self, sources: Sequence[LazyTensor], dtype: np.dtype) -> None:
+        super().__init__(sources, sources[0].shape, dtype)
 
-    def __init__(self, sources: Sequence[LazyTensor], dtype: np.dtype, compute: Callable[..., Any]) -> None:
-        super().__init__(sources[0].shape, dtype)
-        self.sources, self.compute = sources, compute
-        self.role = sources[0].role
-
-    @property
-    def inputs(self) -> Sequence[LazyTensor]:
-        return self.sources
-
-    @property
-    def order(self) -> Shape:
-        return self.sources[0].order
-
-    @property
-    def aligned_tile(self) -> Shape:
-        return self.sources[0].aligned_tile
-
-    def holds(self, result: Any, *arrays: Any) -> Any:
-        return True
-
-    def read(self, box: Box, out: np.ndarray) -> None:
-        for piece in self.pieces(box, self._piece_bytes):
-            arrays = [source.load(piece) for source in self.sources]
-            with np.errstate(all="ignore"):
-                result = np.asarray(self.compute(*arrays))
-                if not self.holds(result, *arrays):
-                    raise BridgeError(self.fault)
-            copy_into(out[piece.within(box).slices], result)
-
-    @property
-    def _piece_bytes(self) -> int:
-        return self.dtype.itemsize * (1 << 19) // len(self.sources)
-
-    def needs(self, box: Box) -> Iterator[tuple[LazyTensor, Box]]:
-        for piece in self.pieces(box, self._piece_bytes):
-            for source in self.sources:
-                yield from source.needs(piece)
+    def input_boxes(self, box: Box) -> Sequence[Box]:
+        """`box` itself, for each source."""
+        return [box] * len(self.sources)
 
 
-class Cast(Computed):
-    """Another dtype. Given a `fault`, a value that would change is an error with that message."""
+class Computed(Elementwise):
+    """`function(*arrays)` of the sources. The function must serve NumPy and JAX arrays alike."""
+
+    def __init__(self, sources: Sequence[LazyTensor], dtype: np.dtype, function: Callable[..., AnyArray]) -> None:
+        super().__init__(sources, dtype)
+        self.function = function
+
+    def compute(self, xp: ModuleType, box: Box, *arrays: Any) -> AnyArray:
+        """Apply the function."""
+        return self.function(*arrays)
+
+
+class Cast(Elementwise):
+    """The source in another dtype. Given a `fault`, a value that would change is an error with that message.
+
+    Attributes:
+        overflowed: Set once a finite value that is too large for the dtype has been read.
+    """
 
     def __init__(self, source: LazyTensor, dtype: np.dtype, fault: str = "") -> None:
-        super().__init__([source], dtype, lambda array: dtypes.cast(array, dtype))
+        super().__init__([source], dtype)
         self.fault = "" if dtypes.holds_all(dtype, source.dtype) else fault
-        self.overflow = OverflowWatch(source.dtype, dtype)
+        self.overflowed = threading.Event()
+        self._too_large = dtypes.too_large(source.dtype, dtype)
 
-    def holds(self, result: Any, *arrays: Any) -> Any:
-        self.overflow.look_at(arrays[0])
-        return not self.fault or dtypes.survives(arrays[0], result)
+    def compute(self, xp: ModuleType, box: Box, *arrays: Any) -> AnyArray:
+        """Round as torch does, and check the values."""
+        (array,) = arrays
+        result = dtypes.cast(array, self.dtype)
+        if self._too_large and dtypes.has_magnitude_in(array, self._too_large):
+            self.overflowed.set()
+        if self.fault and not dtypes.survives(array, result):
+            raise BridgeError(self.fault)
+        return result
+
+    def _set_inputs(self, inputs: Sequence[LazyTensor]) -> None:
+        super()._set_inputs(inputs)
+        self.overflowed = threading.Event()
 
 
-class Agreeing(Computed):
-    """Tensors that must hold the same bits, such as replicas or tied weights. Reading compares them."""
+class Agreeing(Elementwise):
+    """Tensors that must hold the same bits, such as replicas or tied weights. If not, reading raises `fault`."""
 
     def __init__(self, sources: Sequence[LazyTensor], fault: str) -> None:
-        super().__init__(sources, sources[0].dtype, lambda first, *others: first)
-        self.fault, self.sharding = fault, sources[0].sharding
+        super().__init__(sources, sources[0].dtype)
+        self.fault = fault
+        self.sharding = sources[0].sharding
 
-    def holds(self, result: Any, *arrays: Any) -> Any:
-        same = True
-        for other in arrays[1:]:
-            same &= (result.reshape(-1).view(np.uint8) == other.reshape(-1).view(np.uint8)).all()
-        return same
+    def compute(self, xp: ModuleType, box: Box, *arrays: Any) -> AnyArray:
+        """The first array, once the others are known to equal it."""
+        first, *others = arrays
+        for other in others:
+            if not (_bytes_of(first) == _bytes_of(other)).all():
+                raise BridgeError(self.fault)
+        return first
+
+
+def _bytes_of(array: AnyArray) -> AnyArray:
+    return array.reshape(-1).view(np.uint8)
 
 
 def cast(source: LazyTensor, dtype: np.dtype, fault: str = "") -> LazyTensor:
+    """A `Cast` of `source`, or `source` itself if it has this dtype."""
     return source if source.dtype == dtype else Cast(source, dtype, fault)
 
 
 def widened(source: LazyTensor) -> LazyTensor:
     """A floating-point tensor in a dtype that is fit for arithmetic."""
     return cast(source, np.dtype(np.float32)) if source.dtype.itemsize < 4 else source
+
+
+def unmoved(tensor: LazyTensor) -> LazyTensor:
+    """The tensor under any casts and scales, whose elements are in the same places and can be sharded alike."""
+    while isinstance(tensor, Elementwise):
+        tensor = tensor.sources[0]
+    return tensor

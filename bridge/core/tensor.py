@@ -4,9 +4,11 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bridge.core import dtypes, limits
 from bridge.core.box import Box, Shape, tile_shape, tiling_fault
@@ -14,25 +16,42 @@ from bridge.core.copy import copy_into
 from bridge.core.errors import BridgeError
 from bridge.core.roles import Role
 
+# A NumPy or a JAX array, in code that serves both. This package does not import JAX.
+AnyArray: TypeAlias = Any
+
 # Work that needs a temporary array is done in pieces of this size, which stay in the cache.
 SCRATCH_BYTES = 2 << 20
+_TOO_LARGE = 1 << 56
 
 
 class LazyTensor:
-    """A tensor whose data stays where it is until a box of it is asked for. Two entries that hold one are tied."""
+    """A tensor whose data stays where it is until a box of it is asked for.
 
-    role = Role.TENSOR  # what it was in its own framework
-    live: Any = None  # the torch or JAX object that it stands for, if it is in memory
-    sharding = ""  # how it is spread over chunks or devices, in words
+    Two entries of a tree that hold the same object are tied. A tensor either has data of its own, in a file or in
+    memory, or is made from `inputs`. One that has inputs runs in two ways: `read` makes a box with NumPy, and `whole`
+    makes all of it from whole arrays, for live state that stays on its devices.
+
+    Attributes:
+        role: What it was in its own framework.
+        live: The torch, JAX or NumPy object that it stands for, if it is in memory.
+        sharding: How it is cut into chunks or shards, in words.
+        abstract: Whether it has no values.
+        in_order: Whether it is much cheaper to read from start to end, as compressed chunks are.
+        is_distributed: Whether parts of it may be on other ranks.
+    """
+
+    role = Role.TENSOR
+    live: Any = None
+    sharding = ""
     abstract = False
-    in_order = False  # whether it is much cheaper to read from start to end, as compressed chunks are
-    is_distributed = False  # whether parts of it are on other ranks
+    in_order = False
+    is_distributed = False
 
     def __init__(self, shape: Sequence[int], dtype: np.dtype) -> None:
         self.shape: Shape = tuple(shape)
         self.dtype = dtype
-        valid = all(type(size) is int and 0 <= size < 1 << 56 for size in self.shape)
-        if not valid or len(self.shape) > limits.AXES or self.nbytes >= 1 << 56:
+        has_sizes = all(type(size) is int and 0 <= size < _TOO_LARGE for size in self.shape)
+        if not has_sizes or len(self.shape) > limits.AXES or self.nbytes >= _TOO_LARGE:
             raise ValueError(f"{str(shape)[:100]} is not the shape of a tensor")
 
     def __repr__(self) -> str:
@@ -40,10 +59,12 @@ class LazyTensor:
 
     @property
     def nbytes(self) -> int:
+        """The size of all its data."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def box(self) -> Box:
+        """The box of all its elements."""
         return Box.whole(self.shape)
 
     @property
@@ -53,16 +74,25 @@ class LazyTensor:
 
     @property
     def aligned_tile(self) -> Shape:
-        """The cell of a regular grid whose cells each lie on one rank, where the tensor is spread over ranks."""
+        """The cell of a regular grid whose cells each lie on one rank: the shape, unless the tensor is sharded."""
         return self.shape
 
     @property
+    def on_accelerator(self) -> bool:
+        """Whether its own data is in the memory of a device other than the CPU."""
+        return False
+
+    @property
     def inputs(self) -> Sequence["LazyTensor"]:
-        """The entries of the source that this tensor is computed from, one step back."""
+        """The tensors that this one is made from, one step back. The chunks of a stored tensor do not count."""
         return ()
 
     def read(self, box: Box, out: np.ndarray) -> None:
         """Fill `out`, which may have any strides, with a non-empty box. Safe to call from several threads."""
+        raise NotImplementedError
+
+    def whole(self, xp: ModuleType, *arrays: Any) -> AnyArray:
+        """All of this tensor, from a whole array for each of its `inputs`. `xp` is `jax.numpy` or `numpy`."""
         raise NotImplementedError
 
     def needs(self, box: Box) -> Iterator[tuple["LazyTensor", Box]]:
@@ -70,7 +100,9 @@ class LazyTensor:
         yield self, box
 
     def load(self, box: Box | None = None) -> np.ndarray:
-        box = self.box if box is None else box
+        """A new array with the values of `box`, or with all of them."""
+        if box is None:
+            box = self.box
         out = np.empty(box.shape, self.dtype)
         if out.size:
             self.read(box, out)
@@ -78,23 +110,40 @@ class LazyTensor:
 
     def pieces(self, box: Box, nbytes: int = SCRATCH_BYTES) -> Iterator[Box]:
         """`box`, cut into parts of at most `nbytes` that are cheap to read."""
-        return box.tiles(tile_shape(box.shape, self.order, nbytes // self.dtype.itemsize))
+        elements = nbytes // self.dtype.itemsize
+        return box.tiles(tile_shape(box.shape, self.order, elements))
 
-    def in_role(self, role: Role) -> "LazyTensor":
-        if role == self.role:
+    def in_role(self, role: Role) -> Self:
+        """This tensor if it has that role, and else a copy that has."""
+        if role is self.role or role == self.role:
             return self
         other = copy.copy(self)
         other.role = role
         return other
 
+    def with_inputs(self, inputs: Sequence["LazyTensor"]) -> Self:
+        """The same operation on other `inputs`, which have the shapes and dtypes of the present ones."""
+        other = copy.copy(self)
+        other._set_inputs(inputs)
+        return other
+
+    def _set_inputs(self, inputs: Sequence["LazyTensor"]) -> None:
+        """Point a new copy at `inputs`, and drop whatever it remembers of the old ones."""
+        raise NotImplementedError
+
 
 class AbstractTensor(LazyTensor):
-    """A tensor of a template, which has no values."""
+    """A tensor of a template, which has no values.
+
+    Attributes:
+        modelled_on: The tensor that it is to be sharded like.
+    """
 
     abstract = True
-    modelled_on: LazyTensor | None = None  # the tensor that it is to be sharded like
+    modelled_on: LazyTensor | None = None
 
     def read(self, box: Box, out: np.ndarray) -> None:
+        """Always raises."""
         raise BridgeError(f"This {self!r} tensor is abstract or on the meta device, so it has no values.")
 
 
@@ -106,15 +155,25 @@ class NumpyTensor(LazyTensor):
         self.array = array
 
     def read(self, box: Box, out: np.ndarray) -> None:
+        """Copy from the array."""
         copy_into(out, self.array[box.slices])
 
 
-def filled(shape: Shape, dtype: np.dtype, value: Any = 0) -> NumpyTensor:
-    return NumpyTensor(np.broadcast_to(np.array(value).astype(dtype), shape))
+def filled(shape: Shape, dtype: np.dtype, value: ArrayLike = 0) -> NumpyTensor:
+    """A tensor with one value everywhere, which takes no memory."""
+    element = np.array(value).astype(dtype)
+    return NumpyTensor(np.broadcast_to(element, shape))
 
 
 class Part(NamedTuple):
-    """One share of a read: a box of `source`, the view of the output that takes it, and any change on the way."""
+    """One share of a read.
+
+    Attributes:
+        source: The tensor to read.
+        box: The box of it.
+        place: Gives the view of the output that takes the data.
+        change: Rearranges the data on the way, if it cannot be read straight into that view.
+    """
 
     source: LazyTensor
     box: Box
@@ -123,43 +182,52 @@ class Part(NamedTuple):
 
 
 def region(box: Box) -> Callable[[np.ndarray], np.ndarray]:
+    """The `place` of a part that fills this box of the output."""
     return lambda out: out[box.slices]
 
 
 class Composite(LazyTensor):
-    """A tensor that is read by reading others."""
+    """A tensor whose elements are those of other tensors, moved but not changed."""
 
     def parts(self, box: Box) -> Iterable[Part]:
+        """The reads that together fill `box`."""
         raise NotImplementedError
 
     def read(self, box: Box, out: np.ndarray) -> None:
+        """Read each part into its place."""
         for part in self.parts(box):
+            place = part.place(out)
             if part.change is None:
-                part.source.read(part.box, part.place(out))
+                part.source.read(part.box, place)
             else:
-                copy_into(part.place(out), part.change(part.source.load(part.box)))
+                copy_into(place, part.change(part.source.load(part.box)))
 
     def needs(self, box: Box) -> Iterator[tuple[LazyTensor, Box]]:
+        """What each part needs."""
         for part in self.parts(box):
             yield from part.source.needs(part.box)
 
 
 class ChunkedTensor(Composite):
-    """A tensor made of chunks or shards that each hold one box. `piece(i)` opens the one in row i, when needed."""
+    """A tensor made of pieces that each hold one box: chunks on disk, or shards on devices.
+
+    Row i of `starts` and `sizes` is the box of the piece that `piece(i)` opens, when it is first needed.
+    """
 
     def __init__(
         self, shape: Shape, dtype: np.dtype, starts: Any, sizes: Any, piece: Callable[[int], LazyTensor]
     ) -> None:
         super().__init__(shape, dtype)
-        self.starts = np.array(starts, np.int64).reshape(len(starts), len(shape))
-        self.stops = self.starts + np.array(sizes, np.int64).reshape(self.starts.shape)
-        self._piece = piece
+        table = (len(starts), len(shape))
+        self.starts = np.array(starts, np.int64).reshape(table)
+        self.stops = self.starts + np.array(sizes, np.int64).reshape(table)
+        self._open = piece
         self._opened: dict[int, LazyTensor] = {}
 
     def fault(self) -> str | None:
         """What the pieces do wrong, if they do not hold each element exactly once."""
-        held = (self.stops != self.starts).all(axis=1)
-        return tiling_fault(self.shape, self.starts[held], self.stops[held])
+        non_empty = (self.stops != self.starts).all(axis=1)
+        return tiling_fault(self.shape, self.starts[non_empty], self.stops[non_empty])
 
     @cached_property
     def counts(self) -> Shape:
@@ -169,27 +237,46 @@ class ChunkedTensor(Composite):
         return tuple(len(np.unique(column)) for column in self.starts.T)
 
     def describe(self, noun: str) -> str:
-        count = len(self.starts)
-        return f"{'×'.join(map(str, self.counts))} {noun}s" if count > 1 else ""
+        """How it is cut, as in "2×4 chunks", or nothing if it is in one piece."""
+        if len(self.starts) < 2:
+            return ""
+        grid = "×".join(map(str, self.counts))
+        return f"{grid} {noun}s"
 
     @property
     def order(self) -> Shape:
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: self.counts[axis] == 1))
+        """The axes that are cut come first."""
+        axes = range(len(self.shape))
+        return tuple(sorted(axes, key=lambda axis: self.counts[axis] == 1))
 
     def piece(self, row: int) -> LazyTensor:
+        """The piece in this row. Threads that open it at once all get the same object."""
         if row not in self._opened:
-            self._opened.setdefault(row, self._piece(row))
+            self._opened.setdefault(row, self._open(row))
         return self._opened[row]
 
     def parts(self, box: Box) -> Iterator[Part]:
-        touched = (np.maximum(self.starts, box.start) < np.minimum(self.stops, box.stop)).all(axis=1)
+        """One part for each piece that `box` touches."""
+        lows = np.maximum(self.starts, box.start)
+        highs = np.minimum(self.stops, box.stop)
+        touched = (lows < highs).all(axis=1)
         for row in np.flatnonzero(touched).tolist():
-            held = Box(tuple(self.starts[row].tolist()), tuple(self.stops[row].tolist()))
+            start = tuple(self.starts[row].tolist())
+            stop = tuple(self.stops[row].tolist())
+            held = Box(start, stop)
             shared = held.overlap(box)
             yield Part(self.piece(row), shared.within(held), region(shared.within(box)))
 
 
 def roots(tensor: LazyTensor) -> list[LazyTensor]:
-    """The entries of the source that `tensor` is computed from."""
-    found = [root for source in tensor.inputs for root in roots(source)] or [tensor]
-    return list(dict.fromkeys(found))
+    """The tensors with data of their own that `tensor` is made from, each once. That may be `tensor` itself."""
+    inputs = tensor.inputs
+    if not inputs:
+        return [tensor]
+    with_repeats = [root for source in inputs for root in roots(source)]
+    return list(dict.fromkeys(with_repeats))
+
+
+def is_on_devices(tensor: LazyTensor) -> bool:
+    """Whether reading `tensor` on this host would need other ranks, or a copy from an accelerator."""
+    return any(root.is_distributed or root.on_accelerator for root in roots(tensor))

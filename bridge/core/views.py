@@ -1,93 +1,122 @@
-"""Lazy changes of layout. Each turns a box of its own into boxes of its source.
+"""Lazy changes of layout, which move elements and change none.
 
-Each also has `whole`, the same change on whole arrays, for live state that stays on its devices.
+A view has two forms. `parts` turns a box of its own into boxes of its source, for streaming. `whole` makes the same
+change to a whole array, for live state that stays on its devices.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 
-from bridge.core.box import Box, Shape, c_strides
-from bridge.core.tensor import SCRATCH_BYTES, ChunkedTensor, Composite, LazyTensor, Part, region
+from bridge.core.box import Box, Shape, Span, c_strides
+from bridge.core.tensor import SCRATCH_BYTES, AnyArray, ChunkedTensor, Composite, LazyTensor, Part, region
 
+T = TypeVar("T")
 Factors = Sequence[Shape]  # for each axis, the sizes that multiply to its length
 
 
 class View(Composite):
+    """The elements of one source in another layout."""
+
     def __init__(self, source: LazyTensor, shape: Sequence[int]) -> None:
         super().__init__(shape, source.dtype)
         self.source = source
 
     @property
     def inputs(self) -> Sequence[LazyTensor]:
+        """The source."""
         return (self.source,)
 
     @property
     def order(self) -> Shape:
+        """The source's order, for a view that keeps the axes."""
         return self.source.order
 
     @property
     def aligned_tile(self) -> Shape:
+        """The source's tile, for a view that keeps the axes."""
         return tuple(map(min, self.source.aligned_tile, self.shape))
 
-    def whole(self, xp: Any, array: Any) -> Any:
-        return array.reshape(self.shape)
+    def whole(self, xp: ModuleType, *arrays: Any) -> AnyArray:
+        """A reshape, for a view that keeps the elements in their order."""
+        return arrays[0].reshape(self.shape)
+
+    def _set_inputs(self, inputs: Sequence[LazyTensor]) -> None:
+        (self.source,) = inputs
 
 
 class Transposed(View):
+    """The source with its axes in the order `axes`."""
+
     def __init__(self, source: LazyTensor, axes: Sequence[int]) -> None:
         super().__init__(source, [source.shape[axis] for axis in axes])
         self.axes = tuple(axes)
-        self._back = tuple(map(self.axes.index, range(len(axes))))
+        self._inverse = tuple(map(self.axes.index, range(len(axes))))
 
     @property
     def order(self) -> Shape:
-        return tuple(self._back[axis] for axis in self.source.order)
+        """The source's order, in the new numbers of the axes."""
+        return tuple(self._inverse[axis] for axis in self.source.order)
 
     @property
     def aligned_tile(self) -> Shape:
-        aligned_tile = self.source.aligned_tile
-        return tuple(aligned_tile[axis] for axis in self.axes)
+        """The source's tile, transposed."""
+        tile = self.source.aligned_tile
+        return tuple(tile[axis] for axis in self.axes)
 
     def parts(self, box: Box) -> Iterator[Part]:
-        yield Part(
-            self.source, Box.of([box.ranges[axis] for axis in self._back]), lambda out: out.transpose(self._back)
-        )
+        """One read, into a transposed view of the output."""
+        ranges = box.ranges
+        wanted = Box.of([ranges[axis] for axis in self._inverse])
+        yield Part(self.source, wanted, lambda out: out.transpose(self._inverse))
 
-    def whole(self, xp: Any, array: Any) -> Any:
-        return array.transpose(self.axes)
+    def whole(self, xp: ModuleType, *arrays: Any) -> AnyArray:
+        """Transpose the array."""
+        return arrays[0].transpose(self.axes)
 
 
 class Flipped(View):
+    """The source, reversed along `axes`."""
+
     def __init__(self, source: LazyTensor, axes: Sequence[int]) -> None:
         super().__init__(source, source.shape)
         self.axes = tuple(axes)
 
     def parts(self, box: Box) -> Iterator[Part]:
-        ranges = [
-            (size - high, size - low) if axis in self.axes else (low, high)
-            for axis, (size, (low, high)) in enumerate(zip(self.shape, box.ranges, strict=True))
-        ]
-        yield Part(self.source, Box.of(ranges), lambda out: np.flip(out, self.axes))
+        """One read of the mirrored box, into a reversed view of the output."""
+        ranges = box.ranges
+        index: list[Any] = [slice(None)] * len(ranges)
+        for axis in self.axes:
+            low, high = ranges[axis]
+            size = self.shape[axis]
+            ranges[axis] = (size - high, size - low)
+            index[axis] = slice(None, None, -1)
+        yield Part(self.source, Box.of(ranges), lambda out: out[*index, ...])
 
-    def whole(self, xp: Any, array: Any) -> Any:
-        return xp.flip(array, self.axes)
+    def whole(self, xp: ModuleType, *arrays: Any) -> AnyArray:
+        """Reverse the array."""
+        return xp.flip(arrays[0], self.axes)
 
 
 class Sliced(View):
+    """The box `window` of the source."""
+
     def __init__(self, source: LazyTensor, window: Box) -> None:
         super().__init__(source, window.shape)
         self.window = window
 
     def parts(self, box: Box) -> Iterator[Part]:
+        """One read, shifted to the window's corner."""
         yield Part(self.source, box.shifted(self.window.start), lambda out: out)
 
-    def whole(self, xp: Any, array: Any) -> Any:
-        return array[self.window.slices]
+    def whole(self, xp: ModuleType, *arrays: Any) -> AnyArray:
+        """Slice the array."""
+        return arrays[0][self.window.slices]
 
 
 class Joined(ChunkedTensor):
@@ -95,50 +124,83 @@ class Joined(ChunkedTensor):
 
     def __init__(self, sources: Sequence[LazyTensor], axis: int) -> None:
         first = sources[0]
-        edges = [0, *itertools.accumulate(source.shape[axis] for source in sources)]
-        starts = [[edge * (other == axis) for other in range(len(first.shape))] for edge in edges[:-1]]
-        shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])
-        super().__init__(shape, first.dtype, starts, [source.shape for source in sources], sources.__getitem__)
-        self.sources, self.axis = sources, axis
+        before = (0,) * axis
+        after = (0,) * (len(first.shape) - axis - 1)
+        starts = []
+        length = 0
+        for source in sources:
+            starts.append((*before, length, *after))
+            length += source.shape[axis]
+
+        shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
+        sizes = [source.shape for source in sources]
+        super().__init__(shape, first.dtype, starts, sizes, sources.__getitem__)
+        self.sources = sources
+        self.axis = axis
 
     @property
     def inputs(self) -> Sequence[LazyTensor]:
+        """The sources."""
         return self.sources
 
     @property
     def order(self) -> Shape:
-        return (self.axis, *(axis for axis in self.sources[0].order if axis != self.axis))
+        """The joined axis, and then the others in the first source's order."""
+        others = [axis for axis in self.sources[0].order if axis != self.axis]
+        return (self.axis, *others)
 
     @property
     def aligned_tile(self) -> Shape:
-        aligned_tile = list(self.sources[0].aligned_tile)
-        if aligned_tile[self.axis] == self.sources[0].shape[self.axis]:
-            aligned_tile[self.axis] = self.shape[self.axis]
-        return tuple(aligned_tile)
+        """The first source's tile, which spans all the sources unless the joined axis is sharded."""
+        first = self.sources[0]
+        tile = list(first.aligned_tile)
+        if tile[self.axis] == first.shape[self.axis]:
+            tile[self.axis] = self.shape[self.axis]
+        return tuple(tile)
 
-    def whole(self, xp: Any, *arrays: Any) -> Any:
+    def whole(self, xp: ModuleType, *arrays: Any) -> AnyArray:
+        """Concatenate the arrays."""
         return xp.concatenate(arrays, self.axis)
 
+    def _set_inputs(self, inputs: Sequence[LazyTensor]) -> None:
+        self.sources = inputs
+        self._open = inputs.__getitem__
+        self._opened = {}
 
-def _grouped(values: Sequence[Any], factors: Factors) -> list[Sequence[Any]]:
+
+def _grouped(values: Sequence[T], factors: Factors) -> list[list[T]]:
     """One value per factor, as one list per axis."""
     remaining = iter(values)
     return [list(itertools.islice(remaining, len(sizes))) for sizes in factors]
 
 
-def _factor_range(low: int, high: int, sizes: Shape) -> list[tuple[int, list[tuple[int, int]]]]:
-    """A range along an axis, as the few boxes that it fills among the factors, each with its place in the range."""
+def _completed(axes: Sequence[int], ndim: int) -> Shape:
+    """An order of all the axes that begins with `axes`."""
+    return tuple(dict.fromkeys([*axes, *range(ndim)]))
+
+
+def _factor_boxes(low: int, high: int, sizes: Shape) -> list[tuple[int, list[Span]]]:
+    """A range along a merged axis, as the few boxes that it fills among the factors.
+
+    Each box is given by where it starts along the merged axis, and by its range along each factor.
+    """
     if not sizes:
         return [(low, [])]
-    step = math.prod(sizes[1:])
-    found = []
+    row_length = math.prod(sizes[1:])
+    boxes = []
     while low < high:
-        row, skipped = divmod(low, step)
-        rows = 1 if skipped else max((high - low) // step, 1)
-        inner = _factor_range(skipped, min(step, high - row * step), sizes[1:])
-        found += [(row * step + at, [(row, row + rows), *ranges]) for at, ranges in inner]
-        low = (row + rows) * step
-    return found
+        row, skipped = divmod(low, row_length)
+        rows = 1 if skipped else max((high - low) // row_length, 1)
+        row_start = row * row_length
+        stop_in_row = min(row_length, high - row_start)
+        for start, ranges in _factor_boxes(skipped, stop_in_row, sizes[1:]):
+            boxes.append((row_start + start, [(row, row + rows), *ranges]))
+        low = (row + rows) * row_length
+    return boxes
+
+
+def _reshaped_region(out: np.ndarray, where: Box, shape: Shape) -> np.ndarray:
+    return out[where.slices].reshape(shape, copy=False)
 
 
 class Merged(View):
@@ -150,27 +212,31 @@ class Merged(View):
 
     @property
     def order(self) -> Shape:
-        owners = [axis for axis, sizes in enumerate(self.factors) for _ in sizes]
-        long = [owners[axis] for axis in self.source.order if self.source.shape[axis] > 1]
-        return tuple(dict.fromkeys([*long, *range(len(self.shape))]))
+        """Each axis comes where the first of its long factors does in the source's order."""
+        merged_into = [axis for axis, sizes in enumerate(self.factors) for _ in sizes]
+        long_axes = [merged_into[axis] for axis in self.source.order if self.source.shape[axis] > 1]
+        return _completed(long_axes, len(self.shape))
 
     @property
     def aligned_tile(self) -> Shape:
+        """Along each axis, the run from its last sharded factor inwards."""
+        tiles = _grouped(self.source.aligned_tile, self.factors)
         cells = []
-        for aligned_tile, sizes in zip(_grouped(self.source.aligned_tile, self.factors), self.factors, strict=True):
-            cut = max((axis for axis in range(len(sizes)) if aligned_tile[axis] < sizes[axis]), default=0)
-            cells.append(math.prod(aligned_tile[cut:]))
+        for tile, sizes in zip(tiles, self.factors, strict=True):
+            sharded = [factor for factor, size in enumerate(sizes) if tile[factor] < size]
+            last = max(sharded, default=0)
+            cells.append(math.prod(tile[last:]))
         return tuple(cells)
 
     def parts(self, box: Box) -> Iterator[Part]:
-        def place(out: np.ndarray, where: Box, shape: Shape) -> np.ndarray:
-            return out[where.slices].reshape(shape, copy=False)
-
-        choices = [_factor_range(*span, sizes) for span, sizes in zip(box.ranges, self.factors, strict=True)]
-        for choice in itertools.product(*choices):
+        """One read for each combination of the boxes that the axes' ranges fill among their factors."""
+        per_axis = [_factor_boxes(*span, sizes) for span, sizes in zip(box.ranges, self.factors, strict=True)]
+        for choice in itertools.product(*per_axis):
             wanted = Box.of([span for _, ranges in choice for span in ranges])
-            where = Box.at([at for at, _ in choice], [Box.of(ranges).size for _, ranges in choice]).within(box)
-            yield Part(self.source, wanted, partial(place, where=where, shape=wanted.shape))
+            corner = [start for start, _ in choice]
+            lengths = [Box.of(ranges).size for _, ranges in choice]
+            where = Box.at(corner, lengths).within(box)
+            yield Part(self.source, wanted, partial(_reshaped_region, where=where, shape=wanted.shape))
 
 
 class Split(View):
@@ -184,50 +250,73 @@ class Split(View):
 
     @property
     def order(self) -> Shape:
-        runs = _grouped(range(len(self.shape)), self.factors)
-        return tuple(axis for owner in self.source.order for axis in runs[owner])
+        """The source's order, with each axis replaced by its factors."""
+        split_into = _grouped(range(len(self.shape)), self.factors)
+        return tuple(axis for source_axis in self.source.order for axis in split_into[source_axis])
 
     @property
     def aligned_tile(self) -> Shape:
-        return tuple(
-            min(max(cell // step, 1), size) if cell % step == 0 else size
-            for cell, sizes in zip(self.source.aligned_tile, self.factors, strict=True)
-            for size, step in zip(sizes, c_strides([max(size, 1) for size in sizes]), strict=True)
-        )
+        """Along each factor, the whole steps that fit the source's tile. If they do not divide it, all of them."""
+        cells = []
+        for cell, sizes in zip(self.source.aligned_tile, self.factors, strict=True):
+            strides = c_strides([max(size, 1) for size in sizes])
+            for size, stride in zip(sizes, strides, strict=True):
+                steps, remainder = divmod(cell, stride)
+                cells.append(size if remainder else min(max(steps, 1), size))
+        return tuple(cells)
+
+    def parts(self, box: Box) -> Iterator[Part]:
+        """For each run, a read of its hull, from which its elements are picked."""
+        for piece in self.pieces(box):
+            for run in self._runs(piece):
+                pick = partial(self._pick, shape=run.shape)
+                yield Part(self.source, self._hull(run), region(run.within(box)), pick)
 
     def _hull(self, box: Box) -> Box:
         """The smallest box of the source that holds `box`."""
         ranges = []
         for spans, sizes in zip(_grouped(box.ranges, self.factors), self.factors, strict=True):
-            steps = list(zip(spans, c_strides(sizes), strict=True))
-            ranges.append((sum(low * s for (low, _), s in steps), sum((high - 1) * s for (_, high), s in steps) + 1))
+            first = last = 0
+            for (low, high), stride in zip(spans, c_strides(sizes), strict=True):
+                first += low * stride
+                last += (high - 1) * stride
+            ranges.append((first, last + 1))
         return Box.of(ranges)
+
+    def _run_shape(self, box: Box) -> Shape:
+        """The largest tile of `box` that is a box of the source too."""
+        run = list(box.shape)
+        for axes in _grouped(range(len(run)), self.factors):
+            short = [axis for axis in axes if run[axis] < self.shape[axis]]
+            if short:
+                for axis in range(axes[0], short[-1]):
+                    run[axis] = 1
+        return tuple(run)
 
     def _runs(self, box: Box) -> Iterator[Box]:
         """`box`, cut so that each part is a box of the source, or else has a small hull."""
-        run = list(box.shape)
-        for axes in _grouped(range(len(run)), self.factors):
-            last = max((axis for axis in axes if run[axis] < self.shape[axis]), default=-1)
-            for axis in axes:
-                run[axis] = 1 if axis < last else run[axis]
-        if math.prod(run) == box.size or math.prod(run) * self.dtype.itemsize >= self._SHORT_RUN_BYTES:
-            yield from box.tiles(tuple(run))
-        elif self._hull(box).size * self.dtype.itemsize <= SCRATCH_BYTES:
+        itemsize = self.dtype.itemsize
+        run = self._run_shape(box)
+        run_size = math.prod(run)
+        if run_size == box.size or run_size * itemsize >= self._SHORT_RUN_BYTES:
+            yield from box.tiles(run)
+        elif self._hull(box).size * itemsize <= SCRATCH_BYTES:
             yield box
         else:
-            for half in self.pieces(box, box.size * self.dtype.itemsize // 2):
+            for half in self.pieces(box, box.size * itemsize // 2):
                 yield from self._runs(half)
 
-    def _pick(self, data: np.ndarray, shape: Shape) -> np.ndarray:
-        strides = [
-            stride * step for stride, sizes in zip(data.strides, self.factors, strict=True) for step in c_strides(sizes)
-        ]
-        return np.ndarray(shape, data.dtype, data.reshape(-1).view(np.uint8), 0, strides)
+    def _pick(self, hull: np.ndarray, shape: Shape) -> np.ndarray:
+        """A strided view of the run of this shape that starts at the corner of its hull."""
+        strides: list[int] = []
+        for stride, sizes in zip(hull.strides, self.factors, strict=True):
+            strides.extend(c_strides(sizes, stride))
+        memory = hull.reshape(-1).view(np.uint8)
+        return np.ndarray(shape, hull.dtype, memory, 0, strides)
 
-    def parts(self, box: Box) -> Iterator[Part]:
-        for piece in self.pieces(box):
-            for run in self._runs(piece):
-                yield Part(self.source, self._hull(run), region(run.within(box)), partial(self._pick, shape=run.shape))
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size != 1]
 
 
 class UnitAxes(View):
@@ -235,22 +324,30 @@ class UnitAxes(View):
 
     def __init__(self, source: LazyTensor, shape: Shape) -> None:
         super().__init__(source, shape)
-        ours, theirs = ([axis for axis, size in enumerate(side) if size != 1] for side in (shape, source.shape))
-        self._axes = dict(zip(theirs, ours, strict=True))
+        self._new_axis = dict(zip(_long_axes(source.shape), _long_axes(shape), strict=True))
 
     @property
     def order(self) -> Shape:
-        long = [self._axes[axis] for axis in self.source.order if axis in self._axes]
-        return tuple(dict.fromkeys([*long, *range(len(self.shape))]))
+        """The long axes in the source's order, and then the others."""
+        long_axes = [self._new_axis[axis] for axis in self.source.order if axis in self._new_axis]
+        return _completed(long_axes, len(self.shape))
 
     @property
     def aligned_tile(self) -> Shape:
-        cells = {self._axes[axis]: cell for axis, cell in enumerate(self.source.aligned_tile) if axis in self._axes}
-        return tuple(cells.get(axis, 1) for axis in range(len(self.shape)))
+        """The source's tile along the long axes."""
+        source_tile = self.source.aligned_tile
+        tile = [1] * len(self.shape)
+        for old, new in self._new_axis.items():
+            tile[new] = source_tile[old]
+        return tuple(tile)
 
     def parts(self, box: Box) -> Iterator[Part]:
-        axes = range(len(self.source.shape))
-        wanted = Box.of([box.ranges[self._axes[axis]] if axis in self._axes else (0, 1) for axis in axes])
+        """One read, into a reshaped view of the output."""
+        ranges = box.ranges
+        source_ranges = [(0, 1)] * len(self.source.shape)
+        for old, new in self._new_axis.items():
+            source_ranges[old] = ranges[new]
+        wanted = Box.of(source_ranges)
         yield Part(self.source, wanted, lambda out: out.reshape(wanted.shape, copy=False))
 
 
@@ -259,8 +356,11 @@ def reshaped(source: LazyTensor, factors: Factors, kind: type[Split] | type[Merg
     view = kind(source, factors)
     if view.shape == source.shape:
         return source
-    return UnitAxes(source, view.shape) if all(sum(size != 1 for size in sizes) < 2 for sizes in factors) else view
+    if all(len(_long_axes(sizes)) < 2 for sizes in factors):
+        return UnitAxes(source, view.shape)
+    return view
 
 
 def transposed(source: LazyTensor, axes: Sequence[int]) -> LazyTensor:
+    """`Transposed(source, axes)`, or `source` itself if no axis moves."""
     return source if list(axes) == sorted(axes) else Transposed(source, axes)

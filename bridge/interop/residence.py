@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from bridge.core import dtypes
-from bridge.core.elementwise import Computed
+from bridge.core.elementwise import Elementwise
 from bridge.core.errors import Problems
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import KeyPath, flatten, labels
@@ -24,7 +24,7 @@ def is_on_devices(tensor: LazyTensor) -> bool:
 
 def unmoved(tensor: LazyTensor) -> LazyTensor:
     """The tensor whose elements this one has in the same places, as a cast has."""
-    return unmoved(tensor.inputs[0]) if isinstance(tensor, Computed) else tensor
+    return unmoved(tensor.inputs[0]) if isinstance(tensor, Elementwise) else tensor
 
 
 def tensors_of(planned: Planned, available: Collection[str], framework: str) -> dict[KeyPath, tuple[str, LazyTensor]]:

@@ -8,7 +8,8 @@ import torch
 
 import bridge
 from bridge.core import dtypes
-from bridge.core.overflow import OverflowWatch
+from bridge.core.elementwise import Cast
+from bridge.core.tensor import NumpyTensor
 from tests.support.messages import refusal, with_warnings
 
 NARROW = ["float16", "bfloat16", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
@@ -16,7 +17,7 @@ NARROW = ["float16", "bfloat16", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2f
 
 @pytest.mark.parametrize("target", NARROW)
 @pytest.mark.parametrize("source", ["float16", "bfloat16", "float32"])
-def test_the_watch_sees_exactly_the_values_that_torch_loses(source, target):
+def test_a_cast_sees_exactly_the_values_that_torch_loses(source, target):
     if source == "float32":  # around every point where a narrower float's rounding turns
         upper = torch.arange(-(2**19), 2**19, dtype=torch.int32) << 12
         values = torch.cat([upper - 1, upper, upper + 1]).view(torch.float32)
@@ -26,9 +27,9 @@ def test_the_watch_sees_exactly_the_values_that_torch_loses(source, target):
     array = values.view(torch.uint8).numpy().view(dtypes.by_name(source))
 
     def sees(some):
-        watch = OverflowWatch(array.dtype, dtypes.by_name(target))
-        watch.look_at(some)
-        return watch.seen.is_set()
+        cast = Cast(NumpyTensor(some), dtypes.by_name(target))
+        cast.load()
+        return cast.overflowed.is_set()
 
     assert not sees(array[~is_lost])
     lost = array[is_lost]
