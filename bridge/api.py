@@ -13,7 +13,7 @@ from bridge.pipeline.inspect import summarise
 from bridge.pipeline.plan import Options, plan_for, summarised
 from bridge.pipeline.source import Source, is_path, open_source, ranks_for
 from bridge.pipeline.verify import run_verification
-from bridge.planning.planner import Planned
+from bridge.planning.result import Planned
 from bridge.planning.selection import Selection
 from bridge.reports.progress import shown
 from bridge.reports.results import Plan, Report, Summary

@@ -16,16 +16,13 @@ from bridge.core.tree import is_instance, slashed
 from bridge.interop import siblings
 from bridge.interop.layers import Counterpart, leaf_for
 from bridge.pipeline.source import open_source
-from bridge.planning import weights
-from bridge.planning.attempts import sides
-from bridge.planning.context import PlanContext
-from bridge.planning.optimizer.torch_form import TorchState
+from bridge.planning.preview import preview_model
 from bridge.planning.request import Request
-from bridge.planning.sections import StateSections
+from bridge.planning.sections import Framework, StateSections, detect_sections, template_shapes
 from bridge.pytorch import names
 from bridge.rules.binding import Matcher
 from bridge.rules.patterns import INDEX, Pattern, numbered, placeholders
-from bridge.rules.statements import Keep, Rule, Rules, Sections, Tie, collect, of_kind, sections_of
+from bridge.rules.statements import Keep, Rule, Rules, Sections, Skip, Tie, collect, of_kind, sections_of
 
 
 def infer_rules(
@@ -81,12 +78,12 @@ def _readings(flax_model: Any, own: Rules) -> list[tuple[StateSections, list[Sec
     tree = open_source(flax_model, Ranks(), "Flax model").tree
     stated = []
     try:
-        found = sides(tree, True, Request(rules=own))
+        found = detect_sections(tree, Framework.JAX, own)
     except BridgeError:  # it has several such keys
         if sections_of(own).model:
             raise
         stated = [Sections(model=("", ""))]
-        found = sides(tree, True, Request(rules=Rules([*own, *stated])))
+        found = detect_sections(tree, Framework.JAX, Rules([*own, *stated]))
     if is_instance(flax_model, "flax.nnx", "Module"):
         found.sort(key=lambda side: (side.collections, len(side.root)))
     return [(side, stated) for side in found]
@@ -95,16 +92,16 @@ def _readings(flax_model: Any, own: Rules) -> list[tuple[StateSections, list[Sec
 def _infer(module: nn.Module, pairing: "_Pairing", target: StateSections, own: Rules) -> tuple[Rules, list[str]]:
     """The rules for one reading of the Flax model, and what is doubtful about them."""
     shapes, aliases = names.tensors(module)
-    source = sides(
-        {name: AbstractTensor(shape, np.dtype(np.float32)) for name, shape in shapes.items()}, False, Request()
+    source = detect_sections(
+        {name: AbstractTensor(shape, np.dtype(np.float32)) for name, shape in shapes.items()}, Framework.TORCH, Rules()
     )[0]
-    covered = PlanContext(source, target, Request(rules=own))
+    covered = [s for s in own if isinstance(s, Skip | Keep)]
     matcher, tied = Matcher(of_kind(own, Rule), True, target.collections), {tie.torch for tie in of_kind(own, Tie)}
 
     found: dict[str, Any] = {}
     faults: dict[str, str] = {}
     for name, shape in shapes.items():
-        if not (matcher.takes(name) or name in tied or covered.skip_or_keep_for(source, [name])):
+        if not (matcher.takes(name) or name in tied or source.covering(covered, [name])):
             try:
                 found[name] = pairing.rule(name, shape)
             except BridgeError as error:
@@ -127,9 +124,7 @@ def _infer(module: nn.Module, pairing: "_Pairing", target: StateSections, own: R
             layers.append(siblings.Weight(name, shape, pairing.type_of(name), rule, name not in found, is_open))
     revised, doubts = siblings.weigh(layers)
     random = [
-        Keep(jax=path, reason="random state")
-        for path in pairing.random_state()
-        if not covered.skip_or_keep_for(target, [path])
+        Keep(jax=path, reason="random state") for path in pairing.random_state() if not target.covering(covered, [path])
     ]
     result = Rules([*own, *_folded(found | revised, shapes, target.model), *random])
     _check(source, target, result)
@@ -167,7 +162,7 @@ class _Pairing:
 
             self._nodes = {slashed(path): node for path, node in nnx.iter_graph(flax)}
         self._below: dict[str, dict[str, Shape]] = {}  # each Flax layer's tensors, at any depth
-        for name, shape in weights.template_shapes(target).items():
+        for name, shape in template_shapes(target).items():
             steps = name.removeprefix("batch_stats/" * target.collections).split("/")
             for depth in range(len(steps)):
                 self._below.setdefault("/".join(steps[:depth]), {})["/".join(steps[depth:])] = shape
@@ -265,14 +260,10 @@ def _folded(found: Mapping[str, Any], torch_names: Iterable[str], jax_names: Ite
 
 def _check(source: StateSections, target: StateSections, rules: Rules) -> None:
     """Raise unless every shape fits, and every tensor of the Flax model has a source."""
-    context = PlanContext(source, target, Request(rules=rules))
-    tensors = weights.bind_model(context, TorchState({}))
-    made = {name: moved.tensor.shape for name, moved in context.apply_rules(context.model_rules, tensors)}
-    for name, shape in weights.template_shapes(target).items():
+    made, unfilled, problems = preview_model(source, target, Request(rules=rules))
+    for name, shape in template_shapes(target).items():
         if made.get(name, shape) != shape:
-            context.builder.problems.add(
-                name, f"Flax has {shape}, and torch's layer gives {made[name]}. Give a Rule for it."
-            )
-        elif name not in made and not context.skip_or_keep_for(target, [name]) and not context.matcher.has_failed(name):
-            context.builder.problems.add(name, "the torch model has nothing for it. Give a hint, a Rule or a Keep.")
-    context.builder.problems.raise_any("No rules were inferred.")
+            problems.add(name, f"Flax has {shape}, and torch's layer gives {made[name]}. Give a Rule for it.")
+        elif name in unfilled:
+            problems.add(name, "the torch model has nothing for it. Give a hint, a Rule or a Keep.")
+    problems.raise_any("No rules were inferred.")

@@ -16,7 +16,7 @@ from bridge.core.tree import KeyPath, dotted, flatten, is_instance, walk
 from bridge.core.values import built
 from bridge.interop.residence import is_on_devices, tensors_of, unmoved
 from bridge.pipeline.source import Source
-from bridge.planning.planner import Planned
+from bridge.planning.result import Planned
 from bridge.pytrees import sink, structure
 from bridge.pytrees.source import JaxArray
 from bridge.types import ProgressCallback

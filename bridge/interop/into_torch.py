@@ -17,7 +17,7 @@ from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import is_instance, walk
 from bridge.core.values import built
 from bridge.interop.residence import is_on_devices, tensors_of, unmoved
-from bridge.planning.planner import Planned
+from bridge.planning.result import Planned
 from bridge.pytorch.placements import mesh_spec
 from bridge.pytorch.reshard import BoxRequest, TensorTarget, fetch
 from bridge.pytorch.source import TorchDistributed, data_of

@@ -25,7 +25,7 @@ from bridge.interop.into_torch import into_torch
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.plan import Options, plan_for
 from bridge.pipeline.source import Source, open_source, ranks_for
-from bridge.planning.planner import Planned
+from bridge.planning.result import Planned
 from bridge.planning.selection import Selection, globs
 from bridge.pytorch.process_groups import Alone, PrivateRanks, own_rank
 from bridge.pytorch.snapshots import is_hollow, snapshot

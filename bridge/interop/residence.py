@@ -7,7 +7,7 @@ from bridge.core.elementwise import Elementwise
 from bridge.core.errors import Problems
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import KeyPath, flatten, labels
-from bridge.planning.planner import Planned
+from bridge.planning.result import Planned
 
 
 def is_on_devices(tensor: LazyTensor) -> bool:

@@ -16,14 +16,11 @@ from bridge.interop import transformations
 from bridge.optimizers.algorithms import Algorithm
 from bridge.pipeline.plan import Options, plan_for
 from bridge.pipeline.source import open_source, ranks_for
-from bridge.planning import weights
-from bridge.planning.attempts import sides
-from bridge.planning.context import PlanContext
 from bridge.planning.optimizer import hyperparameters, torch_form
 from bridge.planning.optimizer.torch_form import TorchState
-from bridge.planning.optimizer.torch_to_torch import mover_from
+from bridge.planning.preview import preview_parameters
 from bridge.planning.request import Request
-from bridge.planning.sections import StateSections
+from bridge.planning.sections import Framework, StateSections
 from bridge.planning.selection import Selection, globs
 from bridge.pytrees.structure import path_of
 from bridge.rules.statements import collect, from_data, sections_of
@@ -79,7 +76,7 @@ def to_optax(
         opened.tree, rules = plan_for(opened, "torch", None, Options()).tree, rules or from_data(origin.rules)
     tree, _, remarks = Selection(subtree, globs(include), globs(exclude)).apply(opened.tree)
     request = Request(rules=rules, sizes=opened.config(rules) | (origin.sizes if origin else {}))
-    side = sides(tree, False, request)[0]
+    side = request.detect(tree, Framework.TORCH)[0]
     state = _state(side, sections_of(rules).param_names)
     for note in (*remarks, *state.notes, *_unused(state, decoupled, globs(frozen))):
         warn(note)
@@ -100,7 +97,7 @@ def to_optax(
         if len(set(labels.values())) > 1:
             raise state.unnamed
         return built[next(iter(labels.values()))]
-    targets = sides(open_source(like, ranks, "like").tree, True, request) if like is not None else [None]
+    targets = request.detect(open_source(like, ranks, "like").tree, Framework.JAX) if like is not None else [None]
     return _by_label(built, _jax_labels(side, targets, request, state, labels), set(labels.values()))
 
 
@@ -210,20 +207,13 @@ def _jax_labels(
     labels: Mapping[str, str],
 ) -> dict[str, str]:
     """The label of each JAX name, spelled with dots."""
-    for target in (*targets, None):
-        context = PlanContext(source, target, request)
-        weights.bind_model(context, state)
-        owners = mover_from(context, state, {}).owners
-        if not context.builder.problems:
-            break
-    found = {name: FROZEN for move in context.model_rules for name in move.targets.values()}
+    names, owners, problems = preview_parameters(source, state, targets, request)
+    found = dict.fromkeys(names, FROZEN)
     for name, parameters in owners.items():
         if len({labels[parameter] for parameter in parameters}) > 1:
-            context.builder.problems.add(
-                name, f"it stacks {', '.join(parameters[:3])}, which differ in their group or step."
-            )
+            problems.add(name, f"it stacks {', '.join(parameters[:3])}, which differ in their group or step.")
         found[name] = labels[parameters[0]]
-    context.builder.problems.raise_any("No transformation was built.")
+    problems.raise_any("No transformation was built.")
     return {name.replace("/", "."): label for name, label in found.items()}
 
 

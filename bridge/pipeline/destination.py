@@ -28,8 +28,8 @@ from bridge.formats.torch_file.writer import TorchWriter
 from bridge.pipeline.overwrite import check_source_is_safe
 from bridge.pipeline.plan import FORMATS, one_of
 from bridge.pipeline.source import Source
-from bridge.planning.planner import Planned
 from bridge.planning.provenance import Provenance
+from bridge.planning.result import Planned
 
 _BY_SUFFIX = dict.fromkeys(SUFFIXES, "torch") | {".safetensors": "safetensors", ".dcp": "dcp", ".orbax": "orbax"}
 _DTYPES = {"safetensors": dtypes.SAFETENSORS, "dcp": dtypes.IN_TORCH, "torch": dtypes.IN_TORCH}

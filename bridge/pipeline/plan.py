@@ -1,9 +1,7 @@
-"""From a verb's arguments to the planner's request."""
+"""From a verb's arguments to a plan: which way it runs, and whether the source's bridge.json shows the way."""
 
 from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from bridge.core import dtypes
 from bridge.core.budget import parse_size
@@ -13,181 +11,223 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.tree import dotted, flatten
 from bridge.pipeline.source import Source
 from bridge.planning import undo
-from bridge.planning.planner import Planned, make_plan
+from bridge.planning.planner import make_plan
 from bridge.planning.provenance import Provenance
 from bridge.planning.request import NO_LIKE, Direction, Request
+from bridge.planning.result import Planned
+from bridge.planning.rows import Row, Status
+from bridge.planning.sections import Framework
 from bridge.planning.selection import Selection, globs
 from bridge.reports.results import Plan
-from bridge.rules.statements import Keep, Rules, Skip, as_data, collect
+from bridge.rules.statements import Rules, as_data, collect
+from bridge.types import ByteSize, DTypeLike, LearningRate
 
 FORMATS = ("orbax", "dcp", "safetensors", "torch")
+_DIRECTIONS = {"to_jax": Direction.TO_JAX, "to_torch": Direction.TO_TORCH}
 
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments that the verbs share, as the user gave them."""
+    """The arguments that the verbs share, as the user gave them. A batch's fingerprint is made from these values."""
 
     rules: Any = ()
     direction: str | None = None
-    lr: Any = None
+    lr: LearningRate | None = None
     subtree: str | None = None
     include: Any = ()
     exclude: Any = ()
-    dtype: Any = None
+    dtype: DTypeLike | None = None
     allow_unused: bool = False
     allow_missing: bool = False
 
     @property
     def selection(self) -> Selection:
+        """Which of the source's entries take part."""
         return Selection(self.subtree, globs(self.include), globs(self.exclude))
+
+    def stated_direction(self) -> Direction | None:
+        """The direction that the user gave, if any."""
+        if not self.direction:
+            return None
+        spelling = self.direction.replace("-", "_")
+        return _DIRECTIONS[one_of("direction", spelling, tuple(_DIRECTIONS))]
+
+    def request(self) -> Request:
+        """These options in the planner's types. What depends on the source and the destination is still to be added."""
+        return Request(
+            rules=collect(self.rules),
+            selection=self.selection,
+            dtype=None if self.dtype is None else dtypes.parse_float(self.dtype),
+            lr=self.lr,
+            allow_unused=self.allow_unused,
+            allow_missing=self.allow_missing,
+        )
 
 
 def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
+    """`value`, if it is one of the `choices` for the argument `name`. Raises otherwise."""
     if value not in choices:
         raise InvalidValue(f"{name} must be one of {', '.join(choices)}, not {value!r}.{nearest(str(value), choices)}")
     return value
 
 
-def checked_options(options: Options, to: str | None, max_memory: int | str) -> Options:
+def checked_options(options: Options, to: str | None, max_memory: ByteSize) -> Options:
     """Raise now for any value that is wrong whatever the source."""
     parse_size(max_memory)
     if to is not None:
         one_of("to", to, FORMATS)
     if options.dtype is not None:
         dtypes.parse_float(options.dtype)
-    _direction(options)
+    options.stated_direction()
     return options
 
 
-def _direction(options: Options) -> str | None:
-    return options.direction and one_of("direction", options.direction.replace("-", "_"), ("to_jax", "to_torch"))
-
-
 def plan_for(source: Source, side: str, like: Source | None, options: Options, *, written: bool = False) -> Planned:
-    """The plan for a destination on this `side`, "torch" or "jax". One that is `written` has a bridge.json."""
-    options = replace(options, rules=collect(options.rules), direction=_direction(options))
-    source = source.named_as(options.selection)
+    """Plan a verb's call. This is not collective.
+
+    Args:
+        source: What is read.
+        side: Whose the destination is: "torch" or "jax".
+        like: The destination's template, if any.
+        options: The call's other arguments.
+        written: Whether the destination is a checkpoint, which has a bridge.json.
+
+    Raises:
+        BridgeError: With every problem at once.
+    """
+    request = options.request()
+    route = _Route(source.named_as(request.selection), side, like, options.stated_direction())
+    source = route.source
     origin = source.checkpoint.manifest.origin if source.checkpoint else None
-    if origin and _heads_home(origin, source, side, like, options):
-        planned = _plan_way_back(origin, source, side, like, options)
+    if origin and route.leads_back_to(origin):
+        planned = _plan_way_back(route, request, origin)
     else:
-        planned = make_plan(source.tree, _request(source, side, like, options))
+        planned = make_plan(source.tree, route.aim(request))
         if origin and written:
-            planned = _with_origin(planned, origin, source, side, options)
+            planned = _carry_origin(planned, route, request, origin)
     return replace(planned, notes=[*source.notes, *planned.notes])
 
 
-def _renames(rules: Rules) -> bool:
-    return not all(isinstance(statement, Skip | Keep) for statement in rules)
+def summarised(planned: Planned, format: str) -> Plan:
+    """The public report of a plan for a destination in this `format`."""
+    tensors = [leaf for leaf in flatten(planned.tree).values() if isinstance(leaf, LazyTensor)]
+    nbytes = sum(tensor.nbytes for tensor in tensors)
+    return Plan(format, len(tensors), nbytes, tuple(planned.entries), (*planned.remarks, *planned.notes))
 
 
-def _dtype(options: Options) -> np.dtype | None:
-    return None if options.dtype is None else dtypes.parse_float(options.dtype)
+@dataclass(frozen=True)
+class _Route:
+    """The two ends of a call, and the direction if the user has stated one."""
+
+    source: Source
+    side: str
+    like: Source | None
+    stated: Direction | None
+
+    def aim(self, request: Request) -> Request:
+        """`request`, with all that follows from the two ends."""
+        sizes = self.like.config(request.rules) if self.like else {}
+        sizes |= self.source.config(request.rules)
+        return replace(
+            request,
+            direction=self.stated or self._implied_direction(request.renames),
+            like=self.like.tree if self.like else NO_LIKE,
+            sizes=sizes,
+            within_torch=self.stated is None and self.source.side == self.side == Framework.TORCH,
+        )
+
+    def leads_back_to(self, origin: Provenance) -> bool:
+        """Whether the call leads to the framework that the source was converted from."""
+        if origin.direction is None:
+            return False
+        home = undo.home_of(origin)
+        if self.stated:
+            return self.stated.target is home
+        return self._target is home and self.source.side != home
+
+    @property
+    def _target(self) -> Framework:
+        """Whose names the destination has: those of `like`, if that shows it."""
+        side = self.like.side if self.like and self.like.side else self.side
+        return Framework.JAX if side == Framework.JAX else Framework.TORCH
+
+    def _implied_direction(self, renames: bool) -> Direction:
+        # A tree of NumPy arrays, as Orbax restores one, is on whichever side the destination is not.
+        source_side = self.source.side
+        if not source_side and self.side == Framework.TORCH:
+            source_side = Framework.JAX
+        if not renames:
+            source = Framework(source_side) if source_side else self._target.other
+            return Direction.between(source, self._target)
+        # Rules run from their torch names to their JAX names, unless the call plainly goes the other way.
+        if source_side == Framework.JAX and self._target is Framework.TORCH:
+            return Direction.TO_TORCH
+        return Direction.TO_JAX
 
 
-def _request(source: Source, side: str, like: Source | None, options: Options) -> Request:
-    direction, renames = options.direction, _renames(options.rules)
-    # A tree of NumPy arrays, as Orbax restores one, is on whichever side the destination is not.
-    source_side = source.side or ("jax" if side == "torch" else "")
-    sizes = (like.config(options.rules) if like else {}) | source.config(options.rules)
-    like_side = like and (like.side or side)
-    if direction:
-        forward = direction == "to_jax"
-    elif renames:
-        forward = not (source_side == "jax" and "torch" in (side, like_side) and like_side != "jax")
-    else:
-        forward = source_side == "torch" or (not source_side and (like_side or side) == "jax")
-    if direction or renames or ((like_side or side) == "jax") == forward:
-        heading = Direction.TO_JAX if forward else Direction.TO_TORCH
-    else:
-        heading = Direction.WITHIN_TORCH if forward else Direction.WITHIN_JAX
-    return Request(
-        direction=heading,
-        like=like.tree if like else NO_LIKE,
-        rules=options.rules,
-        selection=options.selection,
-        dtype=_dtype(options),
-        lr=options.lr,
-        sizes=sizes,
-        allow_unused=options.allow_unused,
-        allow_missing=options.allow_missing,
-        within_torch=source_side == side == "torch" and not direction,
-    )
-
-
-def _home(origin: Provenance) -> str:
-    return "torch" if origin.direction == "to_jax" else "jax"
-
-
-def _heads_home(origin: Provenance, source: Source, side: str, like: Source | None, options: Options) -> bool:
-    """Whether the call leads to the side that `source` was converted from."""
-    if origin.direction is None:
-        return False
-    if options.direction:
-        return options.direction == f"to_{_home(origin)}"
-    heading = like.side if like and like.side else side
-    return heading == _home(origin) != source.side
-
-
-def _plan_way_back(origin: Provenance, source: Source, side: str, like: Source | None, options: Options) -> Planned:
-    """Undo the conversion that made `source`, unless other rules are given. The rest of the call applies after that."""
-    is_same = as_data(options.rules) == origin.rules
-    if _renames(options.rules) and not is_same:
-        planned = make_plan(source.tree, _request(source, side, like, options))
+def _plan_way_back(route: _Route, request: Request, origin: Provenance) -> Planned:
+    """Undo the conversion that made the source, unless other rules are given. The rest of the call applies after."""
+    stored = route.source.tree
+    has_same_rules = as_data(request.rules) == origin.rules
+    if request.renames and not has_same_rules:
+        planned = make_plan(stored, route.aim(request))
         remark = "The way back in the source's bridge.json is not used, since other rules are given."
         return replace(planned, remarks=[remark, *planned.remarks])
-    before = undo.undo(source.tree, origin, options.selection, options.lr, _dtype(options))
-    rest = replace(options, rules=Rules() if is_same else options.rules, direction=None, lr=None)
-    request = _request(replace(source, side=_home(origin)), side, like, rest)
-    if options.selection.exclude:
-        request = replace(
-            request, earlier_names=[*map(dotted, flatten(source.tree)), *map(dotted, flatten(origin.tree))]
-        )
-    planned = make_plan(before.tree, request)
+
+    restored = undo.undo(stored, origin, request)
+    rest = replace(request, rules=Rules() if has_same_rules else request.rules, lr=None)
+    if request.selection.exclude:
+        earlier_paths = [*flatten(stored), *flatten(origin.tree)]
+        rest = replace(rest, earlier_names=[dotted(path) for path in earlier_paths])
+    at_home = replace(route.source, side=undo.home_of(origin))
+    planned = make_plan(restored.tree, replace(route, source=at_home, stated=None).aim(rest))
+
     remark = (
         "The way back in the source's bridge.json is applied, so names and layouts are those that it was made from. "
         f"To take it as it is stored, pass {option('direction', origin.direction)} and no rules."
     )
     return replace(
         planned,
-        rows=_chained(before, planned),
-        notes=before.notes + planned.notes,
+        rows=_chained(restored.rows, planned.rows),
+        notes=restored.notes + planned.notes,
         remarks=[remark, *planned.remarks],
     )
 
 
-def _with_origin(planned: Planned, origin: Provenance, source: Source, side: str, options: Options) -> Planned:
+def _carry_origin(planned: Planned, route: _Route, request: Request, origin: Provenance) -> Planned:
     """A copy keeps the source's way back where that still holds. Any other plan says that it is lost."""
-    is_copy = planned.origin is None and source.side == side and not options.selection.dotted_prefix
-    if is_copy and options.selection.takes_all and options.dtype is None:
+    source, selection = route.source, request.selection
+    is_copy = planned.origin is None and source.side == route.side and not selection.dotted_prefix
+    if is_copy and selection.takes_all and request.dtype is None:
         return replace(planned, origin=origin)
     if origin.direction is None:  # it records a conversion that stayed on one side, which nothing undoes
         return planned
-    if is_copy and (narrowed := undo.for_copy(source.tree, origin, planned.tree)):
+    narrowed = undo.for_copy(source.tree, origin, planned.tree) if is_copy else None
+    if narrowed:
         return replace(planned, origin=narrowed)
+    home = "torch" if undo.home_of(origin) is Framework.TORCH else "JAX"
     note = (
         "The way back in the source's bridge.json does not hold for the output, and is not kept. Converting the output "
-        f"to {'torch' if _home(origin) == 'torch' else 'JAX'} will not restore the old names and layouts without rules."
+        f"to {home} will not restore the old names and layouts without rules."
     )
     return replace(planned, notes=[*planned.notes, note])
 
 
-def _chained(first: Planned, second: Planned) -> list:
-    """The entries of a way back that is followed by a selection or a cast, as one step."""
-    earlier = {row.destination: row for row in first.rows}
+def _chained(first: list[Row], second: list[Row]) -> list[Row]:
+    """The rows of a way back that is followed by a selection or a cast, as one step."""
+    arrivals = {row.destination: row for row in first if row.destination is not None}
     rows = []
-    for row in second.rows:
-        if row.source is not None and row.destination is not None and row.source in earlier:
-            step, entry = earlier[row.source].entry, row.entry
-            status = step.status if entry.status == "exact" else entry.status
-            entry = replace(entry, source=step.source, layout=step.layout, status=status, note=step.note)
-            row = row._replace(entry=entry, source=earlier[row.source].source)
-        rows.append(row)
-    return rows + [row for row in first.rows if row.destination is None or row.entry.status == "skipped"]
+    for row in second:
+        if row.source in arrivals and row.destination is not None:
+            rows.append(_joined(arrivals[row.source], row))
+        else:
+            rows.append(row)
+    left_behind = [row for row in first if row.destination is None or row.entry.status == Status.SKIPPED]
+    return rows + left_behind
 
 
-def summarised(planned: Planned, format: str) -> Plan:
-    tensors = [leaf for leaf in flatten(planned.tree).values() if isinstance(leaf, LazyTensor)]
-    return Plan(
-        format, len(tensors), sum(t.nbytes for t in tensors), tuple(planned.entries), (*planned.remarks, *planned.notes)
-    )
+def _joined(first: Row, second: Row) -> Row:
+    before, after = first.entry, second.entry
+    status = before.status if after.status == Status.EXACT else after.status
+    entry = replace(after, source=before.source, layout=before.layout, status=status, note=before.note)
+    return second._replace(entry=entry, source=first.source)

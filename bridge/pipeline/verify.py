@@ -19,8 +19,8 @@ from bridge.pipeline.live_ranks import check_processes
 from bridge.pipeline.plan import Options, plan_for
 from bridge.pipeline.source import Source, is_path, open_source, ranks_for
 from bridge.planning.builder import has_value
-from bridge.planning.planner import Planned
 from bridge.planning.provenance import Provenance
+from bridge.planning.result import Planned
 from bridge.planning.selection import Selection
 from bridge.reports.results import Report
 from bridge.rules.statements import from_data

@@ -100,7 +100,7 @@ class CastPolicy:
         self._cast_scalars.append(name)
         return False
 
-    def notes(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, Sequence[KeyPath]]) -> list[str]:
+    def warnings(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, Sequence[KeyPath]]) -> list[str]:
         """What to say of the planned `values`, each of which is made from its `sources`."""
         notes = self._scale_notes(values, sources) if self._scales else []
         advice = 'Nothing says which entries are the model: put it under the key "model" to settle that.'

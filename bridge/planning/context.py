@@ -11,7 +11,6 @@ import numpy as np
 from bridge.core import dtypes
 from bridge.core.box import Shape
 from bridge.core.errors import BridgeError
-from bridge.core.globs import matches
 from bridge.core.tensor import AbstractTensor, LazyTensor
 from bridge.core.tree import KeyPath, is_empty
 from bridge.core.values import Refused
@@ -127,17 +126,7 @@ class PlanContext:
 
     def skip_or_keep_for(self, side: StateSections, names: Iterable[str]) -> Skip | Keep | None:
         """The first Skip or Keep that covers an entry of `side` with these names."""
-        if not self._skips_and_keeps:
-            return None
-        separator = side.separator
-        spellings = []
-        for name in names:
-            spellings += [name, separator + name]  # so that "*/rngs/*" also matches at the top
-        for statement in self._skips_and_keeps:
-            glob = statement.jax if side.framework is Framework.JAX else statement.torch
-            if glob and any(matches(name, [glob], separator) for name in spellings):
-                return statement
-        return None
+        return side.covering(self._skips_and_keeps, names)
 
     def consume_if_skipped(self, path: KeyPath, *names: str) -> bool:
         """Drop an entry of the source if a Skip or a Keep covers it, by its own name or by one of `names`.

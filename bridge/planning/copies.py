@@ -14,7 +14,7 @@ from bridge.planning.sections import StateSections
 from bridge.rules.bound_rules import BoundRule
 
 
-def plan(context: PlanContext) -> None:
+def plan_listed(context: PlanContext) -> None:
     """Move each listed copy as the model was moved. Where `like` lacks one, it is an entry with no place."""
     request = context.request
     for places in context.sections.copies:
@@ -28,7 +28,7 @@ def plan(context: PlanContext) -> None:
             weights.plan_model(context.for_copy(places, source, target), TorchState({}))
 
 
-def name_unlisted(context: PlanContext, passed: Iterable[KeyPath]) -> None:
+def warn_of_unlisted(context: PlanContext, passed: Iterable[KeyPath]) -> None:
     """Say which of the source's entries that the rules `passed` by look like the model that the rules have changed."""
     source, builder = context.source, context.builder
     tensors = [path for path in passed if isinstance(source.leaves[path], LazyTensor) and not source.in_optimizer(path)]

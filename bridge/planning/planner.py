@@ -1,206 +1,295 @@
-"""The one planner: from a tree of lazy tensors to another, complete before any data moves."""
+"""The one planner: from a tree of lazy tensors to another, complete before any data moves.
 
-import copy
-import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+`make_plan` goes through these steps:
+
+1. It applies the selection to the source.
+2. It detects the sections of the source and of `like`, once for each. Mostly that gives one *reading* of the two.
+   Where a key such as "model" or "params" is ambiguous there are a few, and the first that fits is taken.
+3. It plans that reading: the model, its copies, the optimizer, all other entries, and last what `like` still lacks.
+   With no rule that renames, it first tries to pair all entries by their whole names.
+4. It raises with every problem at once, or puts the result together.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from bridge.core import dtypes
-from bridge.core.remedies import excluding, option
-from bridge.core.tensor import AbstractTensor, LazyTensor
-from bridge.core.text import folded_lines, listed
-from bridge.core.tree import DROP, KeyPath, dotted, flatten, is_empty, nest, walk
-from bridge.core.values import Refused
-from bridge.optimizers.algorithms import BOOKKEEPING
-from bridge.planning import exclusions
-from bridge.planning.attempts import attempts
+import numpy as np
+
+from bridge.core.remedies import excluding
+from bridge.core.tensor import AbstractTensor
+from bridge.core.tree import Index, KeyPath, dotted, flatten, nest
+from bridge.planning import copies, exclusions, notices, passthrough, weights
 from bridge.planning.casts import Roles
 from bridge.planning.context import PlanContext
-from bridge.planning.provenance import Provenance
-from bridge.planning.request import NO_LIKE, Request
-from bridge.planning.rows import Row, Status, describe
-from bridge.planning.sections import StateSections
-from bridge.reports.results import Entry
-from bridge.rules.statements import as_data
+from bridge.planning.optimizer import optax_form, pairing, required, torch_form, torch_to_torch
+from bridge.planning.optimizer.optax_to_torch import FromOptax
+from bridge.planning.optimizer.torch_form import TorchState
+from bridge.planning.optimizer.torch_to_optax import ToOptax
+from bridge.planning.request import Request
+from bridge.planning.result import Planned, assemble
+from bridge.planning.sections import Framework, StateSections
+from bridge.rules.statements import sections_of
 
 
-@dataclass(frozen=True)
-class Planned:
-    tree: Any
-    rows: list[Row]
-    notes: list[str]
-    targets: Mapping[KeyPath, Any] = field(default_factory=dict)  # what `like` has at each path of the tree
-    origin: Provenance | None = None
-    remarks: Sequence[str] = ()  # what the user asked for, and needs no warning of
-    count: int | None = None  # the optimizer's steps
-    sources: Mapping[KeyPath, Sequence[KeyPath]] = field(default_factory=dict)  # the source's entries behind each path
+def make_plan(tree: Any, request: Request, *, probe: bool = True) -> Planned:
+    """Plan the conversion of `tree`. Of its data, this reads only scalars such as step counts, and what `probe` asks.
 
-    @property
-    def entries(self) -> list[Entry]:
-        return [row.entry for row in self.rows]
+    Args:
+        tree: The source, as a tree of lazy tensors and plain values.
+        request: What to make of it.
+        probe: Whether to try the start of each cast that must be exact. All of it is checked later, as it is read.
 
-    @property
-    def tensors(self) -> dict[str, LazyTensor]:
-        """The tree's tensors, by dotted name."""
-        return {dotted(path): leaf for path, leaf in flatten(self.tree).items() if isinstance(leaf, LazyTensor)}
-
-    def remedy(self, path: KeyPath) -> str:
-        """How to do without the entry at `path`. Selection goes by the source's names, and not the destination's."""
-        if path not in self.sources:
-            return "Take it out of like." if path in self.targets else f"Leave it out with {excluding(dotted(path))}."
-        return f"Leave it out with {excluding(*folded_lines(map(dotted, self.sources[path])))}."
-
-
-def _tried(tree: Any, request: Request) -> list[PlanContext]:
-    """The attempts, up to the first that has no problems."""
-    tried = []
-    for context in attempts(tree, request):
-        request.selection.check(tree, context.builder.problems, ignore=context.skipped)
-        tried.append(context)
-        if not context.builder.problems:
-            break
-    return tried
-
-
-def _best(tried: Sequence[PlanContext]) -> PlanContext:
-    """Where all fail, the reading that got furthest is the one that the user meant."""
-    if not tried[-1].builder.problems:
-        return tried[-1]
-    return max(tried, key=lambda attempt: (attempt.builder.placed, -len(attempt.builder.problems)))
-
-
-def best_attempt(tree: Any, request: Request) -> PlanContext:
-    return _best(_tried(tree, request))
-
-
-def _past_exclusions(whole: Any, tree: Any, request: Request) -> PlanContext:
-    """The best attempt at the selected `tree`. If `like` misses what was excluded from the `whole`, it does without."""
-    tried = _tried(tree, request)
-    if not tried[-1].builder.problems or not request.selection.exclude:
-        return _best(tried)
-    unexcluded, _, _ = replace(request.selection, exclude=()).apply(whole)
-    for failed in list(tried):
-        if relaxed := exclusions.relaxed(failed, unexcluded):
-            tried += _tried(tree, relaxed)
-            if not tried[-1].builder.problems:
-                break
-    return _best(tried)
-
-
-def make_plan(tree: Any, request: Request) -> Planned:
-    """Raises with every problem at once."""
-    if request.dtype is not None or request.like is not NO_LIKE:
-        roles = Roles.of(flatten(tree), request.selection.dotted_prefix, with_moments=request.dtype is not None)
-        request = replace(request, roles=roles)
-    elsewhere = list(request.earlier_names)
-    if request.selection.exclude and request.like is not NO_LIKE:
-        elsewhere += map(dotted, flatten(request.like))
-    selected, left_out, notes = request.selection.apply(tree, elsewhere)
-    context = _past_exclusions(tree, selected, request)
+    Raises:
+        BridgeError: With every problem at once.
+    """
+    request = _with_roles(request, tree)
+    selected = request.selection.apply(tree, _other_names(request))
+    context = _fit_despite_exclusions(selected.tree, tree, request)
     builder = context.builder
     if not builder.problems:
-        if not request.undoing:
-            _check_dtype(context)
-        builder.probe_casts()
+        notices.check_dtype_applies(context)
+        if probe:
+            builder.probe_casts()
     builder.problems.raise_any()
+    return assemble(context, selected)
 
-    unselected = [
-        Row(describe(name, None, Status.SKIPPED, leaf, note="not selected"))
-        for name, leaf in left_out.items()
-        if not is_empty(leaf)
-    ]
-    if unplaced := [
-        context.source.name(p) for p in context.unplaced if _is_missed(context.source.bare(p), context.target)
-    ]:
-        notes.append(f"The destination has no place for {listed(folded_lines(unplaced), 4)}.")
-    if not request.undoing:
-        notes += exclusions.notes(context)
-    notes += context.casts.notes(builder.values, builder.sources)
-    if context.stays_flat and context.source.torch_optimizers and any(move.renames for move in context.model_rules):
-        notes.append("The optimizer's state is renamed with the model, but its param_groups still list the old names.")
-    reasons = Counter(
-        row.note
-        for row in (row.entry for row in builder.rows)
-        if row.status == Status.SKIPPED and row.note and row.source
+
+def closest_attempt(tree: Any, request: Request) -> PlanContext:
+    """The reading that fits `tree`, or else the one that comes closest, with its problems. No selection is applied."""
+    return _best(_attempts(tree, request))
+
+
+def _with_roles(request: Request, tree: Any) -> Request:
+    """Find the moments and scales now, since the selection may take away what shows them for what they are."""
+    if request.dtype is None and not request.has_like:
+        return request
+    roles = Roles.of(flatten(tree), request.selection.dotted_prefix, with_moments=request.dtype is not None)
+    return replace(request, roles=roles)
+
+
+def _other_names(request: Request) -> list[str]:
+    """The names beside the source's that `exclude` may mean."""
+    names = list(request.earlier_names)
+    if request.selection.exclude and request.has_like:
+        names += map(dotted, flatten(request.like))
+    return names
+
+
+# Choosing a reading.
+
+
+def _fit_despite_exclusions(tree: Any, whole: Any, request: Request) -> PlanContext:
+    """The best attempt at the selected `tree`. If `like` misses what was excluded from the `whole`, it does without."""
+    attempts = _attempts(tree, request)
+    if _has_fit(attempts) or not request.selection.exclude:
+        return _best(attempts)
+    unexcluded = replace(request.selection, exclude=()).apply(whole).tree
+    for failed in list(attempts):
+        relaxed = exclusions.relaxed(failed, unexcluded)
+        if relaxed is not None:
+            attempts += _attempts(tree, relaxed)
+        if _has_fit(attempts):
+            break
+    return _best(attempts)
+
+
+def _has_fit(attempts: Sequence[PlanContext]) -> bool:
+    return any(not attempt.builder.problems for attempt in attempts)
+
+
+def _best(attempts: Sequence[PlanContext]) -> PlanContext:
+    """The attempt that fits. Where all fail, the one that got furthest is the one that the user meant."""
+    for attempt in attempts:
+        if not attempt.builder.problems:
+            return attempt
+    return max(attempts, key=lambda attempt: (attempt.builder.placed, -len(attempt.builder.problems)))
+
+
+def _attempts(tree: Any, request: Request) -> list[PlanContext]:
+    """The plan of the first reading that fits, or else the failed plan of every reading.
+
+    A reading that the rules' names speak against is not planned, unless its problems are needed for the error.
+    """
+    readings: list[PlanContext] = []
+    failed: dict[PlanContext, PlanContext] = {}
+    for reading in _readings(tree, request):
+        readings.append(reading)
+        if reading.by_name or weights.rules_may_fit(reading):
+            attempt = _plan(reading)
+            if not attempt.builder.problems:
+                return [attempt]
+            failed[reading] = attempt
+    return [failed.get(reading) or _plan(reading) for reading in readings]
+
+
+def _readings(tree: Any, request: Request) -> Iterator[PlanContext]:
+    """A fresh context for each way to read the source and `like`, likeliest first."""
+    sources = _source_sections(tree, request)
+    targets = _target_sections(sources[0], request)
+    if not request.renames:
+        yield PlanContext(sources[0], targets[0], request, by_name=True)
+        if not (request.has_like and request.direction.changes_framework):
+            return
+    for source in sources:
+        for target in targets:
+            yield _by_sections(source, target, request)
+
+
+def _by_sections(source: StateSections, target: StateSections | None, request: Request) -> PlanContext:
+    if target and source.framework is Framework.TORCH and _has_stateless_optimizer(source):
+        target = optax_form.with_stateless_optimizer(target)
+    return PlanContext(source, target, request)
+
+
+def _has_stateless_optimizer(source: StateSections) -> bool:
+    return bool(source.torch_optimizers) and all(state.fresh for _, state in pairing.each_optimizer(source))
+
+
+def _source_sections(tree: Any, request: Request) -> list[StateSections]:
+    framework = request.direction.source
+    if not (request.has_like or request.rules or request.dtype):  # a plain copy
+        return [StateSections.undivided(tree, framework)]
+    casts_the_model = request.dtype is not None and not request.has_like
+    return request.detect(tree, framework, strict=request.renames or casts_the_model)
+
+
+def _target_sections(source: StateSections, request: Request) -> Sequence[StateSections | None]:
+    if not request.has_like:
+        return [None]
+    framework, like = request.direction.target, request.like
+    if framework is Framework.TORCH and not request.undoing:
+        if source.torch_optimizers:
+            target = request.detect(like, framework, strict=False)[0]
+            source = pairing.without_membership(source, target, sections_of(request.rules).param_names)
+        like = passthrough.with_source_lists(like, source)
+    return request.detect(like, framework, strict=request.renames)
+
+
+# Planning one reading.
+
+
+def _plan(context: PlanContext) -> PlanContext:
+    """Plan a reading. The result is `context`, unless an outline has given it a `like`."""
+    if context.by_name:
+        _plan_by_name(context)
+    else:
+        context = _plan_by_sections(context)
+    context.request.selection.check(context.source.leaves, context.builder.problems, ignore=context.skipped)
+    return context
+
+
+def _plan_by_name(context: PlanContext) -> None:
+    if context.target:
+        pairing.pair_by_name(context)
+    _plan_the_rest(context, {})
+
+
+def _plan_by_sections(context: PlanContext) -> PlanContext:
+    source, builder = context.source, context.builder
+    state = _torch_optimizer(context, source)
+    template = _torch_optimizer(context, context.target)
+    if not (state.named_by_sections or template.named_by_sections):
+        for note in state.notes + template.notes:
+            builder.warn(note)
+
+    weights.plan_model(context, state if context.from_torch else template)
+    model_paths = list(builder.values)
+    copies.plan_listed(context)
+
+    wants_outline = context.target is None and context.from_torch and context.sections.outline
+    if wants_outline and state.parameters and not builder.problems:
+        target = context.request.detect(_outlined_like(context, model_paths), Framework.JAX)[0]
+        return _plan_by_sections(_by_sections(source, target, context.request))
+
+    slot_owners = {}
+    for name, parameter in template.parameters.items():
+        slot_owners.update(dict.fromkeys(parameter.slots.values(), name))
+    _plan_optimizer(context, state, template)
+
+    passed = [path for path in source.leaves if not builder.is_used(path)]
+    _plan_the_rest(context, slot_owners)
+    copies.warn_of_unlisted(context, [path for path in passed if path not in context.skipped])
+    return context
+
+
+def _torch_optimizer(context: PlanContext, side: StateSections | None) -> TorchState:
+    """The optimizer state in torch's shape that `side` has. It is empty if there is none."""
+    if side is None or not side.torch_optimizers:
+        return TorchState({})
+    given_names = context.sections.param_names
+    if side.framework is Framework.TORCH:
+        return torch_form.read(side, given_names)
+    if side is context.target and torch_form.has_torch_keys(side):  # rules that go from torch to torch
+        state = torch_form.read(side, allow_unnamed=True)
+        return torch_form.read(side, given_names, allow_unnamed=True) if state.unnamed else state
+    is_jax_name = context.matcher.gives if context.from_torch else context.matcher.takes
+    return torch_form.read(side, given_names, is_jax_name)
+
+
+def _plan_optimizer(context: PlanContext, state: TorchState, template: TorchState) -> None:
+    """Choose the planner by the kinds of optimizer that the two ends have."""
+    source, target = context.source, context.target
+    has_optax = _has_optax_left(context)
+    if has_optax and template.parameters:
+        FromOptax(context, template).plan()
+    elif has_optax and not context.request.allow_unused:
+        _refuse_optax(context)
+    elif source.torch_optimizers and target and target.optax is not None:
+        ToOptax(context, state).plan()
+    elif target and state.indexed and not state.parameters:
+        pairing.pair_by_name(context)  # a JAX source whose state no rule has renamed
+    elif source.torch_optimizers and (target is None or target.torch_optimizers):
+        torch_to_torch.plan(context, state, template if target else None)
+
+
+def _has_optax_left(context: PlanContext) -> bool:
+    """Whether the source has Optax state that no Skip or Keep takes away."""
+    source = context.source
+    if source.optax is None:
+        return False
+    return not all(map(context.consume_if_skipped, filter(source.in_optimizer, source.leaves)))
+
+
+def _refuse_optax(context: PlanContext) -> None:
+    source = context.source
+    assert source.optax is not None
+    context.builder.mark_used(filter(source.in_optimizer, source.leaves))
+    context.builder.problems.add(
+        source.name(source.optax),
+        "torch's param_groups cannot be told from Optax's state. Give a torch checkpoint that has an optimizer as "
+        f"like, or leave this out with {excluding(dotted(source.optax))}.",
     )
-    remarks = [f"Skipped {count}: {reason}." for reason, count in reasons.items()]
-    if request.lr is not None and not context.is_lr_used:
-        notes.append("lr was not used: it applies only where Optax's state goes to torch.")
-    mapped = (request.rules or request.like is not NO_LIKE) and not request.undoing
-    origin = _origin(context) if mapped else None
-    return Planned(
-        _result(context),
-        [*builder.rows, *unselected],
-        notes + builder.warnings,
-        builder.like,
-        origin,
-        remarks,
-        context.count,
-        builder.sources,
-    )
 
 
-def _is_missed(path: KeyPath, target: StateSections | None) -> bool:
-    """Whether an entry with no place is worth a warning. Optax keeps torch's settings in its transformation."""
-    steps = [step for key in path for step in re.split(r"[./]", str(key))]
-    if "param_groups" not in steps:
-        return True
-    has_groups = target is not None and bool(target.torch_optimizers)
-    return has_groups and not any(step in BOOKKEEPING for step in steps[-2:])
+def _plan_the_rest(context: PlanContext, slot_owners: Mapping[KeyPath, str]) -> None:
+    """Send on what is left of the source, and settle what is left of `like`."""
+    passthrough.pass_through(context)
+    if context.target is None:
+        return
+    passthrough.fill_from_like(context, slot_owners)
+    if context.target.torch_optimizers and not context.request.undoing:
+        groups = [group for _, state in pairing.each_optimizer(context.source) for group in state.groups]
+        for _, template in pairing.each_optimizer(context.target, context.sections.param_names):
+            required.check_slots(context, template, groups)
 
 
-def _check_dtype(context: PlanContext) -> None:
-    builder, dtype = context.builder, context.request.dtype
-    if dtype is not None and not any(
-        row.dtype == dtypes.name_of(dtype) for row in (row.entry for row in builder.rows) if row.destination
-    ):
-        if context.casts.has_spared:
-            return builder.warn(
-                f"{option('dtype', dtypes.name_of(dtype))} casts nothing: the selection has no weights."
-            )
-        if context.target is None:
-            fault = "it casts the model's floating-point tensors, and the selection has none."
+def _outlined_like(context: PlanContext, model_paths: Sequence[KeyPath]) -> Any:
+    """A `like` with the model as it is planned, and the optimizer that `Sections.outline` describes."""
+    entries: dict[KeyPath, Any] = {}
+    for path, tensor in context.builder.values.items():
+        entries[path] = AbstractTensor(tensor.shape, tensor.dtype)
+    depth = len(weights.Places(context).root)
+    parameters = {path[depth:]: entries[path] for path in model_paths}
+
+    for line in context.sections.outline:
+        path = tuple(Index(step) if step.isdecimal() else step for step in line.split("/"))
+        if path[-1] == "*":  # a slot for each parameter, in at least float32
+            for inner, parameter in parameters.items():
+                dtype = np.dtype(f"f{max(parameter.dtype.itemsize, 4)}")
+                entries[(*path[:-1], *inner)] = AbstractTensor(parameter.shape, dtype)
+        elif path[-1] in ("count", "step"):
+            entries[path] = AbstractTensor((), np.dtype(np.int32))
         else:
-            fault = f"like decides the dtypes, and has no {dtypes.name_of(dtype)} tensor. Change like, or drop dtype."
-        builder.problems.add("dtype", fault)
-
-
-def _result(context: PlanContext) -> Any:
-    values = context.builder.values
-    if context.target is None and not context.by_name:
-        return nest(values)
-    template_side = context.target or context.source
-
-    def fill(path: KeyPath, leaf: Any) -> Any:
-        value = values.get(path, DROP)
-        return copy.copy(value) if is_empty(value) else value
-
-    tree = walk(fill, template_side.tree)
-    for path, value in values.items():
-        if path not in template_side.leaves:  # state that a fresh optimizer did not have yet
-            node = tree
-            for key in path[:-1]:
-                node = node.setdefault(key, {}) if isinstance(node, dict) else node[key]
-            node[path[-1]] = value
-    return tree
-
-
-def _origin(context: PlanContext) -> Provenance:
-    request, builder = context.request, context.builder
-    outlines: dict[LazyTensor, LazyTensor] = {}
-
-    def outline(path: KeyPath, leaf: Any) -> Any:
-        if isinstance(leaf, Refused) or (path in context.skipped and not isinstance(leaf, LazyTensor)):
-            return DROP
-        if not isinstance(leaf, LazyTensor) or builder.is_remembered(path):
-            return leaf
-        return outlines.setdefault(leaf, AbstractTensor(leaf.shape, context.dtype_after_cast(leaf)).in_role(leaf.role))
-
-    asked = str(as_data(request.rules))
-    sizes = {name: size for name, size in context.sizes.items() if repr(name) in asked}
-    direction = ("to_jax" if context.from_torch else "to_torch") if request.direction.changes_framework else None
-    return Provenance(
-        direction, as_data(request.rules), sizes, request.like is not NO_LIKE, walk(outline, context.source.tree)
-    )
+            entries[path] = None
+    return nest(entries)

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from bridge.core.errors import BridgeError
 from bridge.planning.casts import Roles
-from bridge.planning.sections import Framework
+from bridge.planning.sections import Framework, StateSections, detect_sections
 from bridge.planning.selection import Selection
-from bridge.rules.statements import Rules, Skip
+from bridge.rules.statements import Keep, Rules, Skip
+from bridge.types import LearningRate
 
 NO_LIKE: Any = object()
 
@@ -31,6 +33,11 @@ class Direction(Enum):
         self.source = source
         self.target = target
 
+    @classmethod
+    def between(cls, source: Framework, target: Framework) -> "Direction":
+        """The direction with these two ends."""
+        return next(direction for direction in cls if direction.value == (source, target))
+
     @property
     def changes_framework(self) -> bool:
         """Whether the two ends differ."""
@@ -46,7 +53,7 @@ class Request:
     rules: Rules = field(default_factory=Rules)
     selection: Selection = field(default_factory=Selection)
     dtype: np.dtype | None = None
-    lr: Any = None
+    lr: LearningRate | None = None
     sizes: Mapping[str, int] = field(default_factory=dict)  # what rules may ask for by name
     allow_unused: bool = False  # what `like` has no place for is reported, and not refused, as in dcp.load
     allow_missing: bool = False  # what has no source keeps its value in `like`, as under allow_partial_load
@@ -62,3 +69,21 @@ class Request:
     def has_like(self) -> bool:
         """Whether there is a template."""
         return self.like is not NO_LIKE
+
+    @property
+    def renames(self) -> bool:
+        """Whether the rules do more than skip and keep."""
+        return not all(isinstance(statement, Skip | Keep) for statement in self.rules)
+
+    def detect(self, tree: Any, framework: Framework, strict: bool = True) -> list[StateSections]:
+        """The ways to read `tree` under these rules, likeliest first.
+
+        If its sections cannot be told, that is an error, or unless `strict`, the tree is read as having none.
+        """
+        subtree = self.selection.dotted_prefix if framework is self.direction.source else None
+        try:
+            return detect_sections(tree, framework, self.rules, subtree)
+        except BridgeError:
+            if strict:
+                raise
+            return [StateSections.undivided(tree, framework)]

@@ -1,8 +1,9 @@
 """Which entries of a source take part."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from bridge.core.errors import BridgeError, Problems, nearest
 from bridge.core.globs import glob_for, matches
@@ -12,109 +13,168 @@ from bridge.core.values import Refused
 
 
 def globs(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given or ())
+    """An argument that takes one glob or several, as a tuple."""
+    if isinstance(given, str):
+        return (given,)
+    return tuple(given or ())
 
 
 def without(tree: Any, paths: Collection[KeyPath]) -> Any:
+    """`tree` without the leaves at `paths`."""
     return walk(lambda path, leaf: DROP if path in paths else leaf, tree)
+
+
+class Selected(NamedTuple):
+    """A source after a selection."""
+
+    tree: Any
+    left_out: dict[str, Any]  # by their whole dotted names
+    notes: list[str]  # warnings of the globs that match nothing
 
 
 @dataclass(frozen=True)
 class Selection:
+    """A branch of the source, and globs on its dotted names. A glob may be written with or without the branch."""
+
     subtree: str | None = None
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
 
     @property
     def takes_all(self) -> bool:
-        return not (self._prefix or self.include or self.exclude)
+        """Whether nothing is left out, whatever the source."""
+        return not (self._branch or self.include or self.exclude)
 
-    @property
+    @cached_property
     def dotted_prefix(self) -> str:
         """What `subtree` takes off the start of each dotted name."""
-        return f"{self._prefix.replace('/', '.')}." if self._prefix else ""
+        if not self._branch:
+            return ""
+        return self._branch.replace("/", ".") + "."
 
     @property
-    def _prefix(self) -> str:
+    def _branch(self) -> str:
         return (self.subtree or "").strip("./")
 
-    def _names(self, name: str) -> list[str]:
-        """A glob may be written on the whole name, or on what `subtree` leaves of it."""
-        prefix = self._prefix.replace("/", ".")
-        return [name, *([name[len(prefix) + 1 :]] if prefix and name.startswith(f"{prefix}.") else [])]
-
     def wants(self, name: str) -> bool:
-        names = self._names(name)
-        included = not self.include or any(matches(name, self.include) for name in names)
-        return included and not any(matches(name, self.exclude) for name in names)
+        """Whether the globs let the entry with this whole name through."""
+        spellings = self._spellings(name)
+        if self.include and not any(matches(spelling, self.include) for spelling in spellings):
+            return False
+        return not any(matches(spelling, self.exclude) for spelling in spellings)
 
     def takes(self, name: str) -> bool:
         """Whether the entry with this whole name is both in the subtree and wanted."""
-        return f"{name}.".startswith(self.dotted_prefix) and self.wants(name)
+        return self._is_inside(name) and self.wants(name)
 
     def idle_excludes(self, names: Iterable[str]) -> list[str]:
         """The `exclude` globs that match none of these whole names."""
         return self._idle(self.exclude, names)
 
-    def _idle(self, globs: Sequence[str], names: Iterable[str]) -> list[str]:
-        aliases = [alias for name in names for alias in self._names(name)] if globs else []
-        return [glob for glob in globs if not any(matches(alias, [glob]) for alias in aliases)]
+    def apply(self, tree: Any, elsewhere: Iterable[str] = ()) -> Selected:
+        """Select from `tree`. `exclude` may also mean the names `elsewhere`.
 
-    def apply(self, tree: Any, elsewhere: Iterable[str] = ()) -> tuple[Any, dict[str, Any], list[str]]:
-        """The selected tree, the entries that were left out, and notes. `exclude` may also mean names `elsewhere`."""
+        Raises:
+            BridgeError: If `subtree` or an `include` glob matches nothing in `tree`, or if nothing is left.
+        """
         everything = {dotted(path): leaf for path, leaf in flatten(tree).items()}
-        prefix: KeyPath = ()
-        if self._prefix:
-            tree, prefix = _descend(tree, self._prefix, list(everything))
+        root: KeyPath = ()
+        if self._branch:
+            tree, root = _descend(tree, self._branch, everything)
         kept: set[str] = set()
 
         def choose(path: KeyPath, leaf: Any) -> Any:
-            if not self.wants(name := dotted((*prefix, *path))):
+            name = dotted((*root, *path))
+            if not self.wants(name):
                 return DROP
             kept.add(name)
             return leaf
 
         tree = walk(choose, tree)
-        inside = [name for name in everything if f"{name}.".startswith(self.dotted_prefix)]
-        idle = [("include", glob) for glob in self._idle(self.include, inside)]
-        idle += [("exclude", glob) for glob in self.idle_excludes([*everything, *elsewhere])]
-        notes = [f"{option(word, glob)} matches nothing.{nearest(glob, inside)}" for word, glob in idle]
-        if kept and (unmatched := self._idle(self.include, everything)):
-            raise BridgeError(f"{option('include', unmatched[0])} matches nothing.{nearest(unmatched[0], inside)}")
-        if not kept and (everything or self.include):
-            advice = f"Loosen {option('include')} or {option('exclude')}."
-            raise BridgeError(" ".join(["The selection leaves nothing.", *(notes or [advice])]))
-        left = {name: leaf for name, leaf in everything.items() if name not in kept}
-        return tree, left, notes
+        notes = self._review(list(everything), elsewhere, is_empty=not kept)
+        left_out = {name: leaf for name, leaf in everything.items() if name not in kept}
+        return Selected(tree, left_out, notes)
 
-    def check(self, tree: Any, problems: Problems, ignore: Iterable[KeyPath] = ()) -> None:
-        """Name each selected entry that cannot be converted, with the option that gets past it."""
-        ignored = set(ignore)
-        for path, leaf in flatten(tree).items():
-            if isinstance(leaf, Refused) and path not in ignored:
-                name = dotted((*filter(None, [self._prefix.replace("/", ".")]), *path))
-                remedy = f"Leave it out with {excluding(name)}." if name else "Save a state dict instead."
-                problems.add(name or "the checkpoint", f"it {leaf.reason}. {remedy}")
+    def check(self, leaves: Mapping[KeyPath, Any], problems: Problems, ignore: Collection[KeyPath] = ()) -> None:
+        """Name each of the selected `leaves` that cannot be converted, with the option that gets past it."""
+        root = (self.dotted_prefix.removesuffix("."),) if self._branch else ()
+        for path, leaf in leaves.items():
+            if not isinstance(leaf, Refused) or path in ignore:
+                continue
+            name = dotted((*root, *path))
+            if name:
+                problems.add(name, f"it {leaf.reason}. Leave it out with {excluding(name)}.")
+            else:
+                problems.add("the checkpoint", f"it {leaf.reason}. Save a state dict instead.")
+
+    def _review(self, names: Sequence[str], elsewhere: Iterable[str], is_empty: bool) -> list[str]:
+        """Warnings of the globs that match nothing. Raises where the selection cannot be what was meant."""
+        inside = [name for name in names if self._is_inside(name)]
+        notes = [_matches_nothing("include", glob, inside) for glob in self._idle(self.include, inside)]
+        notes += [_matches_nothing("exclude", glob, inside) for glob in self.idle_excludes([*names, *elsewhere])]
+        if not is_empty:
+            unmatched = self._idle(self.include, names)
+            if unmatched:
+                raise BridgeError(_matches_nothing("include", unmatched[0], inside))
+        elif names or self.include:
+            advice = notes or [f"Loosen {option('include')} or {option('exclude')}."]
+            raise BridgeError(" ".join(["The selection leaves nothing.", *advice]))
+        return notes
+
+    def _is_inside(self, name: str) -> bool:
+        return f"{name}.".startswith(self.dotted_prefix)
+
+    def _spellings(self, name: str) -> list[str]:
+        """A whole name, and what `subtree` leaves of it."""
+        if self.dotted_prefix and name.startswith(self.dotted_prefix):
+            return [name, name.removeprefix(self.dotted_prefix)]
+        return [name]
+
+    def _idle(self, patterns: Sequence[str], names: Iterable[str]) -> list[str]:
+        if not patterns:
+            return []
+        spellings = [spelling for name in names for spelling in self._spellings(name)]
+        return [glob for glob in patterns if not any(matches(spelling, [glob]) for spelling in spellings)]
 
 
-def _descend(tree: Any, subtree: str, names: list[str]) -> tuple[Any, KeyPath]:
+def _matches_nothing(argument: str, glob: str, names: Iterable[str]) -> str:
+    return f"{option(argument, glob)} matches nothing.{nearest(glob, names)}"
+
+
+def _descend(tree: Any, subtree: str, names: Iterable[str]) -> tuple[Any, KeyPath]:
     """The branch that a dotted or slashed prefix names. Flat keys such as "model.norm.weight" lose it as text."""
-    rest, path = subtree, []
+    rest = subtree
+    path: KeyPath = ()
     while rest:
-        pairs = {str(key): child for key, child in children(tree) or ()}
-        if step := next((key for key in pairs if rest == key or rest.startswith((f"{key}.", f"{key}/"))), None):
-            flat = {key[len(rest) + 1 :]: child for key, child in pairs.items() if key.startswith(f"{rest}.")}
+        branches = {str(key): child for key, child in children(tree) or ()}
+        step = _first_step(rest, branches)
+        if step is None:
+            rest = rest.replace("/", ".")
+            flat = _with_prefix(branches, rest)
             if flat:
-                raise BridgeError(
-                    f"{option('subtree', subtree)} names both a branch and a prefix of keys. "
-                    f"Use {option('include', glob_for(subtree.replace('/', '.')))}."
-                )
-            tree, rest = pairs[step], rest[len(step) + 1 :]
-            path.append(step)
-            continue
-        rest = rest.replace("/", ".")
-        if flat := {key[len(rest) + 1 :]: child for key, child in pairs.items() if key.startswith(f"{rest}.")}:
-            return flat, (*path, rest)
-        tops = ", ".join(list(dict.fromkeys(name.partition(".")[0] for name in names))[:12])
-        raise BridgeError(f"{option('subtree', subtree)} names no branch. The source has: {tops}.")
-    return tree, tuple(path)
+                return flat, (*path, rest)
+            tops = list(dict.fromkeys(name.partition(".")[0] for name in names))
+            raise BridgeError(f"{option('subtree', subtree)} names no branch. The source has: {', '.join(tops[:12])}.")
+        if _with_prefix(branches, rest):
+            raise BridgeError(
+                f"{option('subtree', subtree)} names both a branch and a prefix of keys. "
+                f"Use {option('include', glob_for(subtree.replace('/', '.')))}."
+            )
+        tree = branches[step]
+        rest = rest[len(step) + 1 :]
+        path = (*path, step)
+    return tree, path
+
+
+def _first_step(text: str, keys: Iterable[str]) -> str | None:
+    """The first of `keys` that `text` begins with, as a whole step."""
+    for key in keys:
+        if text == key or text.startswith((f"{key}.", f"{key}/")):
+            return key
+    return None
+
+
+def _with_prefix(branches: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The entries whose flat keys go on from `prefix`, without it."""
+    start = f"{prefix}."
+    return {key.removeprefix(start): child for key, child in branches.items() if key.startswith(start)}

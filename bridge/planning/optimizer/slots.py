@@ -7,7 +7,7 @@ from bridge.core.elementwise import widened
 from bridge.core.tensor import LazyTensor
 from bridge.planning.context import MappedTensor, PlanContext
 from bridge.planning.rows import Status
-from bridge.planning.weights import template_shapes
+from bridge.planning.sections import template_shapes
 from bridge.rules.binding import Matcher
 from bridge.rules.bound_rules import BoundRule, Scaling
 from bridge.rules.statements import Fuse, of_kind

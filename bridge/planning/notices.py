@@ -1,0 +1,65 @@
+"""What to tell the user about a plan as a whole: arguments that had no effect, and entries that were left over."""
+
+import re
+from collections import Counter
+
+from bridge.core import dtypes
+from bridge.core.remedies import option
+from bridge.core.text import folded_lines, listed
+from bridge.core.tree import KeyPath
+from bridge.optimizers.algorithms import BOOKKEEPING
+from bridge.planning import exclusions
+from bridge.planning.context import PlanContext
+from bridge.planning.rows import Status
+
+
+def check_dtype_applies(context: PlanContext) -> None:
+    """Refuse a `dtype` that no tensor gets. If that is only because they are all spared, warn."""
+    builder, request = context.builder, context.request
+    if request.dtype is None or request.undoing:
+        return
+    name = dtypes.name_of(request.dtype)
+    if any(row.entry.dtype == name for row in builder.rows if row.destination):
+        return
+    if context.casts.has_spared:
+        builder.warn(f"{option('dtype', name)} casts nothing: the selection has no weights.")
+    elif context.target is None:
+        builder.problems.add("dtype", "it casts the model's floating-point tensors, and the selection has none.")
+    else:
+        builder.problems.add("dtype", f"like decides the dtypes, and has no {name} tensor. Change like, or drop dtype.")
+
+
+def warnings(context: PlanContext) -> list[str]:
+    """Those about the plan as a whole, and then those that came up along the way."""
+    builder, request = context.builder, context.request
+    lines = []
+    unplaced = [context.source.name(path) for path in context.unplaced if _is_missed(context, path)]
+    if unplaced:
+        lines.append(f"The destination has no place for {listed(folded_lines(unplaced), 4)}.")
+    if not request.undoing:
+        lines += exclusions.warnings(context)
+    lines += context.casts.warnings(builder.values, builder.sources)
+    if context.stays_flat and context.source.torch_optimizers and any(rule.renames for rule in context.model_rules):
+        lines.append("The optimizer's state is renamed with the model, but its param_groups still list the old names.")
+    if request.lr is not None and not context.is_lr_used:
+        lines.append("lr was not used: it applies only where Optax's state goes to torch.")
+    return lines + builder.warnings
+
+
+def remarks(context: PlanContext) -> list[str]:
+    """How many of the source's entries were skipped, for each reason that was given."""
+    skipped = [row.entry for row in context.builder.rows if row.source and row.entry.status == Status.SKIPPED]
+    reasons = Counter(entry.note for entry in skipped if entry.note)
+    return [f"Skipped {count}: {reason}." for reason, count in reasons.items()]
+
+
+def _is_missed(context: PlanContext, path: KeyPath) -> bool:
+    """Whether an entry with no place is worth a warning. Optax keeps torch's settings in its transformation."""
+    steps = []
+    for key in context.source.bare(path):
+        steps += re.split(r"[./]", str(key))  # a flat key, such as "param_groups.0.lr", has several
+    if "param_groups" not in steps:
+        return True
+    if context.target is None or not context.target.torch_optimizers:
+        return False
+    return not any(step in BOOKKEEPING for step in steps[-2:])
