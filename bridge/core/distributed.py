@@ -1,4 +1,8 @@
-"""Live tensors whose shards are on several ranks."""
+"""Lazy tensors whose shards are in the memory of several ranks.
+
+A rank reads its own shards directly. If it must write a chunk that reaches into another rank's shard, that rank first
+leaves the part in a spill file.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +16,8 @@ from bridge.core.errors import BridgeError
 from bridge.core.sharding import Holders
 from bridge.core.tensor import ChunkedTensor, LazyTensor
 
+_MOST_TILES_PER_SHARD = 16
+
 
 class SpillFiles:
     """The files in which ranks leave parts of one tensor for each other. Copies of the tensor share this object."""
@@ -19,57 +25,85 @@ class SpillFiles:
     prefix: Path | None = None  # of the files' names, while a checkpoint is being written
 
     def file(self, box: Box) -> Path:
+        """The file for a box of the whole tensor."""
         if self.prefix is None:
             raise BridgeError("Part of this tensor is on another rank. Make it whole first, with bridge.gather.")
-        return Path(f"{self.prefix}-{'-'.join(map(str, (*box.start, *box.stop)))}")
+        corners = "-".join(map(str, (*box.start, *box.stop)))
+        return Path(f"{self.prefix}-{corners}")
 
 
 class RankShard(LazyTensor):
-    """One shard. A rank that lacks it reads the parcels that a holder has left for it."""
+    """One shard of a distributed tensor. A rank that lacks it reads the spill files that a holder has left.
+
+    Attributes:
+        ranks: The ranks that hold it.
+        local: Its data, if this rank is one of them.
+    """
 
     def __init__(self, owner: "DistributedTensor", row: int, local: LazyTensor | None) -> None:
-        box, self.ranks = owner.holders[row]
+        box, ranks = owner.holders[row]
         super().__init__(box.shape, owner.dtype)
-        self._parcels, self._corner, self.local = owner.spills, box.start, local
+        self.ranks = ranks
+        self.local = local
+        self._spills = owner.spills
+        self._corner = box.start
 
     def spill(self, box: Box) -> Path:
-        """The file for a box of this shard."""
-        return self._parcels.file(box.shifted(self._corner))
+        """The spill file for a box of this shard."""
+        return self._spills.file(box.shifted(self._corner))
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        if self.local:
-            return self.local.read(box, out)
+        """Fill `out` from this rank's memory, or else from the spill file of exactly this box."""
+        if self.local is not None:
+            self.local.read(box, out)
+            return
         data = np.fromfile(self.spill(box), np.uint8)
-        return copy_into(out, data.view(self.dtype).reshape(box.shape))
+        copy_into(out, data.view(self.dtype).reshape(box.shape))
 
 
 class DistributedTensor(ChunkedTensor):
-    """`local(box)` is a shard if this rank has it, and else None."""
+    """A live tensor that is made of the shards of several ranks.
+
+    Args:
+        shape: The whole tensor's shape.
+        dtype: Its dtype.
+        holders: Each shard's box, with the ranks that hold it.
+        local: Gives the data of the shard with a box, or None if this rank does not hold it.
+    """
 
     is_distributed = True
 
     def __init__(
         self, shape: Shape, dtype: np.dtype, holders: Holders, local: Callable[[Box], LazyTensor | None]
     ) -> None:
-        starts, sizes = [box.start for box, _ in holders], [box.shape for box, _ in holders]
-        super().__init__(shape, dtype, starts, sizes, lambda row: RankShard(self, row, local(holders[row][0])))
+        boxes = [box for box, _ in holders]
+        starts = [box.start for box in boxes]
+        sizes = [box.shape for box in boxes]
+        super().__init__(shape, dtype, starts, sizes, lambda row: RankShard(self, row, local(boxes[row])))
         self.holders = holders
         self.spills = SpillFiles()
 
     @property
     def aligned_tile(self) -> Shape:
+        """The cell of a regular grid that follows the shards' edges as far as one can."""
         if not self.box.size:
             return self.shape
+        starts_by_axis = self.starts.T.tolist()
+        return tuple(map(_tile_length, self.shape, starts_by_axis))
 
-        def cell(length: int, starts: Sequence[int]) -> int:
-            common = math.gcd(*starts) or length
-            # Shards such as 2, 1, 2, 1 fit no regular grid but a very fine one, which is not worth having.
-            return common if 16 * common * len(starts) >= length else -(-length // len(starts))
 
-        return tuple(
-            max(cell(n, sorted(set(starts))), 1) for n, starts in zip(self.shape, self.starts.T.tolist(), strict=True)
-        )
+def _tile_length(length: int, starts: Sequence[int]) -> int:
+    """The length of a tile along an axis on which shards begin at `starts`."""
+    edges = set(starts)
+    common = math.gcd(*edges) or length
+    if common * len(edges) * _MOST_TILES_PER_SHARD >= length:
+        return common
+    # Shards such as 2, 1, 2, 1 fit no regular grid but a very fine one, which is not worth having.
+    return -(-length // len(edges))
 
 
 def shards_needed(tensor: LazyTensor, box: Box) -> Iterator[tuple[RankShard, Box]]:
-    return ((piece, part) for piece, part in tensor.needs(box) if isinstance(piece, RankShard))
+    """The live shards that reading `box` of `tensor` would read, each with the box that is read of it."""
+    for source, part in tensor.needs(box):
+        if isinstance(source, RankShard):
+            yield source, part

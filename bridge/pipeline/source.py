@@ -102,7 +102,7 @@ def ranks_for(trees: Iterable[Any], group: Any = None, reach: Reach = Reach.MESH
     """The ranks that must work on these trees, paths and meshes together."""
     if "torch" not in sys.modules or not sys.modules["torch"].distributed.is_initialized():
         return Ranks()
-    from bridge.pytorch import shards
+    from bridge.pytorch.process_groups import ranks_holding
 
     leaves: list[Any] = []
     for tree in trees:
@@ -110,10 +110,10 @@ def ranks_for(trees: Iterable[Any], group: Any = None, reach: Reach = Reach.MESH
             leaves.append(tree)
         else:
             leaves += flatten(_plain(tree)).values()
-    ranks = shards.ranks_holding(leaves, group, reach)
+    ranks = ranks_holding(leaves, group, reach)
     if ranks.size == 1 and any(map(spans_processes, leaves)):
         world = sys.modules["torch"].distributed.group.WORLD
-        return shards.ranks_holding([], world)
+        return ranks_holding([], world)
     return ranks
 
 

@@ -1,1 +1,1 @@
-"""Live torch state: placements, collectives, and the state of models and optimizers."""
+"""Live torch state: its shards, the collectives that move them, and the state of models and optimizers."""

@@ -1,47 +1,67 @@
-"""FSDP1's flat parameters: which slice of each real parameter a rank holds. Uses FSDP1's private attributes."""
+"""FSDP1's units and flat parameters: which slice of each of the model's parameters a rank holds."""
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
 from bridge.core.box import Box, Shape
-from bridge.core.sharding import Holders
-from bridge.pytorch import names
-from bridge.pytorch.internals import ShardedTensor
+from bridge.core.sharding import Holders, ShardDim, Sharding
+from bridge.pytorch import internals, names
+from bridge.pytorch.placements import mesh_spec
 from bridge.pytorch.process_groups import own_rank
+from bridge.pytorch.reshard import TensorTarget
 
 
-class Flattened(NamedTuple):
-    """A real parameter inside a flat one. `holders` has each rank's run of its elements, counted in C order."""
+class FlatPart(NamedTuple):
+    """One of the model's parameters, as a part of a flat parameter.
+
+    A *run* is a box of one axis: some elements of the parameter that follow each other in C order.
+
+    Attributes:
+        name: The parameter's clean name.
+        shape: Its whole shape.
+        holders: Each rank's run.
+        start: Where this rank's run begins in the tensor that the optimizer holds.
+        mesh: The mesh that it is sharded over, or None if it is not sharded.
+    """
 
     name: str
     shape: Shape
     holders: Holders
-    start: int | None  # of this rank's run in its shard of the flat parameter, if the optimizer holds that
-    mesh: Any  # None if it is not sharded
+    start: int
+    mesh: DeviceMesh | None
 
     @property
-    def copy(self) -> int:
-        """Tells HSDP's replicas apart."""
-        return self.holders[0][1][0] if self.holders else 0
+    def replica(self) -> int:
+        """A number that tells HSDP's replicas apart: the rank with the first run."""
+        if not self.holders:
+            return 0
+        _, ranks = self.holders[0]
+        return ranks[0]
 
     @property
     def run(self) -> Box | None:
-        return next((box for box, ranks in self.holders if own_rank() in ranks), None)
+        """This rank's run, or None if it holds no element."""
+        rank = own_rank()
+        return next((run for run, ranks in self.holders if rank in ranks), None)
 
 
 def units(model: nn.Module) -> list[FullyShardedDataParallel]:
+    """The modules that FSDP1 has wrapped."""
     return [module for module in model.modules() if isinstance(module, FullyShardedDataParallel)]
 
 
 @contextmanager
 def sharded_state_dicts(model: nn.Module) -> Iterator[None]:
+    """Make FSDP1, if the model has it, save and load shards in place of whole tensors."""
     if not units(model):
         yield
         return
@@ -53,51 +73,84 @@ def sharded_state_dicts(model: nn.Module) -> Iterator[None]:
 
 def drop_rowless(state_dict: dict[str, Any]) -> list[str]:
     """Take out the ShardedTensors that have no rows, which FSDP1's load hook divides by. Returns their keys."""
-    keys = [key for key, value in state_dict.items() if isinstance(value, ShardedTensor) and not value.size(0)]
+    keys = [
+        key for key, value in state_dict.items() if isinstance(value, internals.ShardedTensor) and not value.size(0)
+    ]
     for key in keys:
         del state_dict[key]
     return keys
 
 
-def meshes(model: nn.Module) -> dict[Any, Any]:
+def meshes(model: nn.Module) -> dict[FullyShardedDataParallel, DeviceMesh]:
     """Each unit's DeviceMesh, made from its groups if it was given none. Collective under HSDP."""
-    made: dict[tuple, Any] = {}
+    by_groups: dict[tuple, DeviceMesh] = {}
+    by_unit = {}
     for unit in units(model):
-        groups = (getattr(unit, "_inter_node_pg", None), unit.process_group)
-        if groups in made:
-            continue
-        if unit._device_mesh is not None:
-            made[groups] = unit._device_mesh
-        elif groups[0] is None:
-            made[groups] = dist.DeviceMesh.from_group(groups[1], unit.compute_device.type, mesh_dim_names=("shard",))
-        else:
-            rows = [None] * dist.get_world_size(groups[0])
-            dist.all_gather_object(rows, dist.get_process_group_ranks(groups[1]), groups[0])
-            made[groups] = dist.DeviceMesh.from_group(
-                list(groups), unit.compute_device.type, torch.tensor(rows), mesh_dim_names=("replicate", "shard")
-            )
-    return {unit: made[getattr(unit, "_inter_node_pg", None), unit.process_group] for unit in units(model)}
+        groups = internals.fsdp1_replica_group(unit), unit.process_group
+        if groups not in by_groups:
+            by_groups[groups] = _mesh_of(unit)
+        by_unit[unit] = by_groups[groups]
+    return by_unit
 
 
-def flattened(model: nn.Module, unit_meshes: dict[Any, Any]) -> dict[nn.Parameter, list[Flattened]]:
-    """What each parameter that an optimizer can hold stands for: one real parameter, or all those of a unit."""
-    module_names = {module: name for name, module in reversed(names.modules(model).items())}
-    found: dict[nn.Parameter, list[Flattened]] = {}
+def _mesh_of(unit: FullyShardedDataParallel) -> DeviceMesh:
+    given = internals.fsdp1_mesh(unit)
+    if given is not None:
+        return given
+    device_type = unit.compute_device.type
+    shard_group = unit.process_group
+    replica_group = internals.fsdp1_replica_group(unit)
+    if replica_group is None:
+        return DeviceMesh.from_group(shard_group, device_type, mesh_dim_names=("shard",))
+    rows = [None] * dist.get_world_size(replica_group)
+    dist.all_gather_object(rows, dist.get_process_group_ranks(shard_group), replica_group)
+    return DeviceMesh.from_group(
+        [replica_group, shard_group], device_type, torch.tensor(rows), mesh_dim_names=("replicate", "shard")
+    )
+
+
+def flat_parts(
+    model: nn.Module, unit_meshes: Mapping[FullyShardedDataParallel, DeviceMesh]
+) -> dict[nn.Parameter, list[FlatPart]]:
+    """What each tensor that an optimizer can hold stands for: one of the model's parameters, or all those of a unit."""
+    module_names = names.module_names(model)
+    parts: dict[nn.Parameter, list[FlatPart]] = {}
     for unit, mesh in unit_meshes.items():
-        if (handle := unit._handle) is None:
+        flat = internals.flat_parameter(unit)
+        if flat is None:
             continue
-        flat, is_sharded = handle.flat_param, handle.uses_sharded_strategy
-        ranks = dist.get_process_group_ranks(unit.process_group) if is_sharded else [own_rank()]
-        length = flat._sharded_size.numel()
-        starts = torch.tensor([0, *flat._numels_with_padding]).cumsum(0).tolist()
-        starts = [start for start, padding in zip(starts, flat._is_padding_mask, strict=False) if not padding]
-        for number, (start, info, shape) in enumerate(zip(starts, flat._param_infos, flat._shapes, strict=True)):
-            whole = Box((start,), (start + shape.numel(),))
-            runs = [(Box((n * length,), ((n + 1) * length,)).overlap(whole), rank) for n, rank in enumerate(ranks)]
-            holders = tuple((run.within(whole), (rank,)) for run, rank in runs if run.size)
-            inside = None if handle._use_orig_params else max(start - ranks.index(own_rank()) * length, 0)
-            name = f"{module_names[info.module]}.{info.param_name}".lstrip(".")
-            found.setdefault(flat._params[number] if handle._use_orig_params else flat, []).append(
-                Flattened(name, tuple(shape), holders, inside, mesh if is_sharded else None)
-            )
-    return found
+        ranks = dist.get_process_group_ranks(unit.process_group) if flat.is_sharded else [own_rank()]
+        shard_offset = ranks.index(own_rank()) * flat.shard_length
+        for member in flat.members:
+            if member.original is None:
+                held = flat.parameter
+                start = max(member.offset - shard_offset, 0)
+            else:
+                held = member.original
+                start = 0
+            name = names.joined(module_names[member.module], member.name)
+            holders = _runs(member, ranks, flat.shard_length)
+            part = FlatPart(name, member.shape, holders, start, mesh if flat.is_sharded else None)
+            parts.setdefault(held, []).append(part)
+    return parts
+
+
+def _runs(member: internals.FlatMember, ranks: Sequence[int], shard_length: int) -> Holders:
+    """Where each rank's slice of the flat parameter meets one member of it."""
+    whole = Box.at((member.offset,), (math.prod(member.shape),))
+    holders = []
+    for position, rank in enumerate(ranks):
+        shard = Box((position * shard_length,), ((position + 1) * shard_length,))
+        run = shard.overlap(whole)
+        if run.size:
+            holders.append((run.within(whole), (rank,)))
+    return tuple(holders)
+
+
+def row_target(shape: Shape, mesh: DeviceMesh | None, device: torch.device) -> TensorTarget:
+    """How a parameter of FSDP1 is sharded in a state: by rows, as FSDP2 would have it."""
+    if mesh is None:
+        return TensorTarget(device)
+    replicated = (None,) * (mesh.ndim - 1)
+    sharding = Sharding(shape, mesh_spec(mesh), (*replicated, ShardDim(0)))
+    return TensorTarget(device, sharding, mesh)

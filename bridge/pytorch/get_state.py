@@ -1,7 +1,9 @@
 """Reads a model and its optimizers, without changing them."""
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,191 +11,252 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from bridge.core.box import Box
 from bridge.core.errors import InvalidValue, Problems
 from bridge.core.replicas import differing, warn_differing
 from bridge.core.tree import flatten, labels, walk
 from bridge.pytorch import internals
-from bridge.pytorch.fsdp1 import Flattened
+from bridge.pytorch.flat_slots import unflatten_slots
+from bridge.pytorch.fsdp1 import row_target
 from bridge.pytorch.gather import gather
 from bridge.pytorch.ignored import ignored_names
 from bridge.pytorch.process_groups import own_rank
-from bridge.pytorch.reshard import BoxRequest, fetch
-from bridge.pytorch.shards import SHARDED, LiveShards
+from bridge.pytorch.shards import SHARDED, local_tensors
 from bridge.pytorch.tensors import TorchTensor, numpy_dtype
-from bridge.pytorch.training_state import TrainingState, as_run, extras, members, row_target
-
-Slots = dict[str, Any]
+from bridge.pytorch.training_state import MEMBER_KEYS, Slots, TrainingState, global_state_of, has_axes, parameters_of
+from bridge.types import Optimizers, TorchMesh
 
 
 def get_state(
     model: nn.Module,
-    optimizers: Optimizer | Iterable[Optimizer] = (),
+    optimizers: Optimizers = (),
     *,
     ignored_modules: Iterable[nn.Module] | None = None,
     ignored_states: Iterable[nn.Module] | Iterable[nn.Parameter] | None = None,
 ) -> dict[str, Any]:
-    """`{"model": ..., "optim": ...}`, keyed by clean parameter names. Every rank of a sharded model must call it.
+    """Read the state of a model and its optimizers, by the names that the model has without any wrappers.
 
-    Sharded tensors are DTensors, for FSDP1 too. As with `state_dict()`, tensors may share memory with the live ones.
-    Ignored parameters are whole plain tensors; it warns if such tensors differ between the ranks.
+    Every rank of a sharded model must call it, and so must every rank of DDP if anything is given as ignored.
+    Neither the model nor an optimizer is changed, so one that has not stepped yet has no slots.
+
+    As with `state_dict()`, tensors are not copied: they may share memory with the live ones, and change at the next
+    step. The dicts that hold them are new, and the hyperparameters are copies. Sharded tensors stay sharded, as
+    DTensors. That holds for FSDP1 too, whose flat slots are copied into their parameters' shapes.
+
+    Args:
+        model: A module, which may be wrapped by DDP, FSDP, `torch.compile` or activation checkpointing, or be
+            tensor-parallel.
+        optimizers: One optimizer of its parameters, or several that share none.
+        ignored_modules: The modules that FSDP was told to ignore. Their tensors and slots are given whole and plain.
+            A warning names any tensors that are not sharded and differ between the ranks.
+        ignored_states: The same, as either modules or parameters. Give at most one of the two.
+
+    Returns:
+        `{"model": {name: tensor}, "optim": {"state": {name: slots}, "param_groups": [...]}}`, where each group lists
+        its parameters by name. With no optimizer, "optim" is `{}`. `set_state` loads this form.
+
+    Raises:
+        BridgeError: On every rank, if an optimizer has a parameter that is not the model's or that another has too,
+            if a slot's sharding cannot be told, or if the ignored modules or states are not valid.
+
+    Examples:
+        >>> import torch
+        >>> import bridge
+        >>> model = torch.nn.Linear(3, 2)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> model(torch.ones(3)).sum().backward()
+        >>> optimizer.step()
+        >>> state = bridge.get_state(model, optimizer)
+        >>> list(state["model"])
+        ['weight', 'bias']
+        >>> list(state["optim"]["state"]["weight"])
+        ['step', 'exp_avg', 'exp_avg_sq']
+        >>> state["optim"]["param_groups"][0]["params"]
+        ['weight', 'bias']
     """
-    job = TrainingState(model, optimizers)
+    training = TrainingState(model, optimizers)
 
     def validate() -> set[str]:
-        job.check_optimizers()
+        training.check_optimizers()
         return ignored_names(model, ignored_modules, ignored_states)
 
-    ignored = job.ranks.run_checked(validate)
-    raw, keys = job.state_dict()
-    parts = {part.name: part for found in job.flattened.values() for part in found}
-    meshes = [part.mesh for part in parts.values() if part.mesh is not None]
-    weights = {name: _as_dtensor(raw[key], parts.get(name), meshes) for name, key in keys.items()}
-
-    slots = job.ranks.run_checked(lambda: {p: s for optimizer in job.optimizers for p, s in _slots(optimizer).items()})
-    state = _unflattened(job, slots) | _wrapped(job, {p: s for p, s in slots.items() if p not in job.flattened})
-    groups = [_group(job, group) for optimizer in job.optimizers for group in optimizer.param_groups]
-    state = {name: state[name] for group in groups for name in group["params"] if state.get(name)}
-    for key, value in (pair for optimizer in job.optimizers for pair in extras(optimizer).items()):
-        if key in state or key in weights:
-            raise InvalidValue(
-                f"The optimizer's own state {key!r} has the name of a parameter or of other state. Rename it."
-            )
-        state[key] = walk(lambda _, leaf: leaf, value)
-
-    if whole := {name: (weights[name], state.get(name)) for name in ignored if isinstance(weights.get(name), SHARDED)}:
-        for name, (weights[name], found) in gather(whole).items():
-            state |= {name: found} if found else {}
-    _warn_of_differences(job, weights, state, ignored)
-    return {"model": weights, "optim": {"state": state, "param_groups": groups} if job.optimizers else {}}
+    ignored = training.ranks.run_checked(validate)
+    weights = _weights(training)
+    state, groups = _optimizer_state(training)
+    _add_global_state(training, state, weights)
+    _make_whole(ignored, weights, state)
+    _warn_of_differences(training, weights, state, ignored)
+    optim = {"state": state, "param_groups": groups} if training.optimizers else {}
+    return {"model": weights, "optim": optim}
 
 
-def _slots(optimizer: Optimizer) -> dict[nn.Parameter, Slots]:
-    parameters = members(optimizer)
-    if any(isinstance(key, torch.Tensor) for key in optimizer.state.keys() - set(parameters)):
-        raise InvalidValue("The optimizer has state under a tensor that is in none of its groups. Key it by a string.")
-    if type(optimizer).state_dict is Optimizer.state_dict:
-        return {parameter: dict(optimizer.state.get(parameter, {})) for parameter in parameters}
-    saved = optimizer.state_dict()["state"]  # such an optimizer may keep its live state in a private form
-    return {parameter: dict(saved.get(number, {})) for number, parameter in enumerate(parameters)}
+def _weights(training: TrainingState) -> dict[str, Any]:
+    """The model's state dict by clean names, with DTensors for the ShardedTensors that FSDP1 gives without a mesh."""
+    state_dict, keys = training.state_dict()
+    weights = {name: state_dict[key] for name, key in keys.items()}
+    meshes = {part.name: part.mesh for parts in training.flat_parts.values() for part in parts}
+    any_mesh = next((mesh for mesh in meshes.values() if mesh is not None), None)
+    if any_mesh is None:
+        return weights
+    for name, tensor in weights.items():
+        if isinstance(tensor, internals.ShardedTensor):
+            mesh = meshes.get(name, any_mesh)  # the later names of a tied parameter have no part
+            weights[name] = _as_dtensor(tensor, mesh, any_mesh.device_type)
+    return weights
 
 
-def _group(job: TrainingState, group: dict[str, Any]) -> dict[str, Any]:
-    names = job.group_names(group)
-    return {
-        key: list(names) if key in ("params", "param_names") else copy.deepcopy(value) for key, value in group.items()
-    }
-
-
-def _as_dtensor(tensor: Any, part: Flattened | None, meshes: list[Any]) -> Any:
-    """FSDP1 gives ShardedTensors unless it has a mesh. An alias of a tied parameter has no `part`."""
-    if not isinstance(tensor, internals.ShardedTensor) or not meshes:
-        return tensor
+def _as_dtensor(tensor: internals.ShardedTensor, mesh: TorchMesh | None, device_type: str) -> torch.Tensor:
     shape = tuple(tensor.size())
-    shards = [shard.tensor for shard in tensor.local_shards()]
-    device = shards[0].device if shards else torch.device(meshes[0].device_type)
-    place = row_target(part or Flattened("", shape, (), None, meshes[0]), device)
-    return place.assemble(dict(zip(place.boxes(shape), shards, strict=False)), tensor.dtype)
+    shards = local_tensors(tensor)
+    device = shards[0].device if shards else torch.device(device_type)
+    target = row_target(shape, mesh, device)
+    pieces = dict(zip(target.boxes(shape), shards, strict=False))
+    return target.assemble(pieces, tensor.dtype)
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() > 0
+def _optimizer_state(training: TrainingState) -> tuple[dict[Any, Any], list[dict[str, Any]]]:
+    """The slots of each parameter that has any, in the order of the groups, and the groups. Collective."""
+    slots = training.ranks.run_checked(lambda: _live_slots(training.optimizers))
+    not_flat = {parameter: own for parameter, own in slots.items() if parameter not in training.flat_parts}
+    named = unflatten_slots(training, slots) | _with_dtensors(training, not_flat)
+
+    groups = [_named_group(training, group) for optimizer in training.optimizers for group in optimizer.param_groups]
+    state = {}
+    for group in groups:
+        for name in group["params"]:
+            if named.get(name):
+                state[name] = named[name]
+    return state, groups
 
 
-def _unflattened(job: TrainingState, slots: dict[nn.Parameter, Slots]) -> dict[str, Slots]:
-    """FSDP1's slots in their parameters' shapes. A rank with no element of a parameter may have no state for it."""
-    if not job.flattened:
-        return {}
-    parts = [(part, parameter) for parameter in slots for part in job.flattened.get(parameter, ())]
+def _live_slots(optimizers: Iterable[Optimizer]) -> dict[nn.Parameter, Slots]:
+    """Each parameter's slots, in a new dict."""
+    slots: dict[nn.Parameter, Slots] = {}
+    for optimizer in optimizers:
+        parameters = parameters_of(optimizer)
+        other_keys = optimizer.state.keys() - set(parameters)
+        if any(isinstance(key, torch.Tensor) for key in other_keys):
+            raise InvalidValue(
+                "The optimizer has state under a tensor that is in none of its groups. Key it by a string."
+            )
+        if type(optimizer).state_dict is Optimizer.state_dict:
+            slots |= {parameter: dict(optimizer.state.get(parameter, {})) for parameter in parameters}
+        else:  # such an optimizer may keep its live state in a private form
+            saved = optimizer.state_dict()["state"]
+            slots |= {parameter: dict(saved.get(index, {})) for index, parameter in enumerate(parameters)}
+    return slots
 
-    def report() -> dict[str, Slots]:
-        for part, parameter in parts:
-            for slot, value in slots[parameter].items():
-                if _is_array(value) and value.shape != parameter.shape:
-                    raise InvalidValue(
-                        f"{part.name}: its {slot} is not shaped as its flat parameter is, so it cannot be unflattened."
-                    )
-        return {
-            part.name: {
-                s: v.dtype if _is_array(v) else v.cpu() if torch.is_tensor(v) else v for s, v in slots[p].items()
-            }
-            for part, p in parts
-            if slots[p] and (part.run or not part.holders)  # nobody holds a parameter of no elements
-        }
 
-    known = {name: found for reports in reversed(job.ranks.run_and_gather(report)) for name, found in reports.items()}
-    state = {part.name: copy.deepcopy(known[part.name]) for part, _ in parts if part.name in known}
-    requests, places = [], []
-    for part, parameter in parts:
-        for slot, dtype in state.get(part.name, {}).items():
-            if isinstance(dtype, torch.dtype):
-                local, start = {}, part.start or 0
-                if run := part.run:
-                    local[run] = slots[parameter][slot].reshape(-1)[start : start + run.size]
-                shards = LiveShards(
-                    (Box.whole(part.shape).size,), dtype, parameter.device, part.holders, local, replica=part.copy
+def _named_group(training: TrainingState, group: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a parameter group that lists clean names."""
+    names = training.group_names(group)
+    named = {}
+    for key, value in group.items():
+        named[key] = list(names) if key in MEMBER_KEYS else copy.deepcopy(value)
+    return named
+
+
+def _add_global_state(training: TrainingState, state: dict[Any, Any], weights: Mapping[str, Any]) -> None:
+    for optimizer in training.optimizers:
+        for key, value in global_state_of(optimizer).items():
+            if key in state or key in weights:
+                raise InvalidValue(
+                    f"The optimizer's own state {key!r} has the name of a parameter or of other state. Rename it."
                 )
-                place = row_target(part, parameter.device)
-                boxes = place.boxes(part.shape)
-                requests.append(
-                    BoxRequest(f"{part.name}.{slot}", shards, [as_run(box, part) for box in boxes], parameter.device)
-                )
-                places.append((part.name, slot, dtype, place, boxes))
-    for (name, slot, dtype, place, boxes), runs in zip(places, fetch(requests, job.ranks), strict=True):
-        state[name][slot] = place.assemble(
-            {b: run.view(b.shape) for b, run in zip(boxes, runs.values(), strict=True)}, dtype
-        )
-    return state
+            state[key] = walk(lambda _, leaf: leaf, value)  # new containers around the same leaves
 
 
-def _wrapped(job: TrainingState, slots: dict[nn.Parameter, Slots]) -> dict[str, Slots]:
-    """A DTensor parameter's plain slots become DTensors if on every rank they are shaped as its local shard is."""
-    plain = {
-        (job.names[parameter], slot): (parameter, value)
-        for parameter, found in slots.items()
-        for slot, value in found.items()
-        if isinstance(parameter, DTensor) and _is_array(value) and not isinstance(value, DTensor)
-    }
-    reports = job.ranks.all_gather(
-        {key: value.shape == internals.local_tensor(p).shape for key, (p, value) in plain.items()}
-    )
-    state, problems = {job.names[parameter]: found for parameter, found in slots.items()}, Problems()
-    doubtful = {}
-    for name, slot in dict.fromkeys(key for report in reports for key in report):
-        parameter, value = plain.get((name, slot), (None, None))
-        if all(report.get((name, slot), True) for report in reports):
-            if parameter is not None:
-                spec = {"shape": parameter.shape, "stride": parameter.stride()}
-                state[name][slot] = DTensor.from_local(value, parameter.device_mesh, parameter.placements, **spec)
-        else:
-            is_whole = parameter is not None and (value.shape == parameter.shape or value.shape == (1,))
-            doubtful[f"{name}.{slot}"] = _comparable(value) if is_whole else own_rank()
-    for name in differing(doubtful, job.ranks):
+def _make_whole(ignored: set[str], weights: dict[str, Any], state: dict[Any, Any]) -> None:
+    """Gather the ignored tensors that are sharded all the same, with their slots. Collective."""
+    sharded = {}
+    for name in ignored:
+        if isinstance(weights.get(name), SHARDED):
+            sharded[name] = weights[name], state.get(name)
+    if not sharded:
+        return
+    for name, (weight, slots) in gather(sharded).items():
+        weights[name] = weight
+        if slots:
+            state[name] = slots
+
+
+def _with_dtensors(training: TrainingState, slots: Mapping[nn.Parameter, Slots]) -> dict[str, Slots]:
+    """The slots by clean name. Collective.
+
+    A DTensor parameter's plain slot becomes a DTensor if on every rank it is shaped as the local shard is. Any other
+    plain slot must be the same on every rank.
+    """
+    state = {training.names[parameter]: own for parameter, own in slots.items()}
+    plain = _plain_slots(training, slots)
+    own_report = {}
+    for key, (parameter, value) in plain.items():
+        own_report[key] = value.shape == internals.local_tensor(parameter).shape
+    reports = training.ranks.all_gather(own_report)
+
+    must_agree: dict[str, object] = {}
+    for key in dict.fromkeys(key for report in reports for key in report):
+        name, slot = key
+        is_local_shard = all(report.get(key, True) for report in reports)
+        if is_local_shard and key in plain:
+            state[name][slot] = _sharded_as(*plain[key])
+        elif not is_local_shard and key in plain and _may_be_replicated(*plain[key]):
+            must_agree[f"{name}.{slot}"] = _comparable(state[name][slot])
+        elif not is_local_shard:
+            must_agree[f"{name}.{slot}"] = own_rank()  # which no other rank's value equals
+
+    problems = Problems()
+    for label in differing(must_agree, training.ranks):
         problems.add(
-            name,
+            label,
             "it is a plain tensor, and neither its parameter's local shard nor alike on all ranks. Make it a DTensor.",
         )
     problems.raise_any("The state cannot be read.")
     return state
 
 
-def _comparable(value: Any) -> Any:
-    dtype = numpy_dtype(value.dtype) if isinstance(value, torch.Tensor) else None
-    return value if dtype is None else TorchTensor(value, dtype)
+def _plain_slots(
+    training: TrainingState, slots: Mapping[nn.Parameter, Slots]
+) -> dict[tuple[str, str], tuple[DTensor, torch.Tensor]]:
+    """The plain tensors among the slots of DTensors, each with its parameter, by the names of the two."""
+    plain = {}
+    for parameter, own in slots.items():
+        if not isinstance(parameter, DTensor):
+            continue
+        for slot, value in own.items():
+            if has_axes(value) and not isinstance(value, DTensor):
+                plain[training.names[parameter], slot] = parameter, value
+    return plain
 
 
-def _warn_of_differences(job: TrainingState, weights: dict[str, Any], state: dict[Any, Any], ignored: set[str]) -> None:
-    if job.ranks.size == 1:  # DDP's buffers differ as a rule, so only what is ignored is worth a collective
-        if not (ignored and job.ddp_group):
+def _sharded_as(parameter: DTensor, local: torch.Tensor) -> DTensor:
+    return DTensor.from_local(
+        local, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
+    )
+
+
+def _may_be_replicated(parameter: DTensor, value: torch.Tensor) -> bool:
+    return value.shape in (parameter.shape, (1,))
+
+
+def _comparable(tensor: torch.Tensor) -> object:
+    """A tensor in the form in which `differing` compares it in bounded memory, if its dtype allows."""
+    dtype = numpy_dtype(tensor.dtype)
+    return tensor if dtype is None else TorchTensor(tensor, dtype)
+
+
+def _warn_of_differences(
+    training: TrainingState, weights: Mapping[str, Any], state: Mapping[Any, Any], ignored: set[str]
+) -> None:
+    """Warn of the tensors that are not sharded, and differ between the ranks. Collective."""
+    if training.ranks.size == 1:  # DDP's buffers differ as a rule, so only what is ignored is worth a collective
+        if not (ignored and training.ddp_group):
             return
-        weights, state = ({name: found[name] for name in found if name in ignored} for found in (weights, state))
+        weights = {name: value for name, value in weights.items() if name in ignored}
+        state = {name: value for name, value in state.items() if name in ignored}
     leaves = flatten({"model": weights, "optim": {"state": state}})
     names = labels(leaves)
-    plain = {
-        names[p]: _comparable(t)
-        for p, t in leaves.items()
-        if isinstance(t, torch.Tensor) and not isinstance(t, SHARDED)
-    }
-    warn_differing(
-        differing(plain, job.replicas()), "Each rank's state has its own, and a checkpoint will get the first rank's."
-    )
+    plain = {}
+    for path, leaf in leaves.items():
+        if isinstance(leaf, torch.Tensor) and not isinstance(leaf, SHARDED):
+            plain[names[path]] = _comparable(leaf)
+    different = differing(plain, training.replicas())
+    warn_differing(different, "Each rank's state has its own, and a checkpoint will get the first rank's.")

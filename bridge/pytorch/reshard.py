@@ -1,10 +1,16 @@
-"""Makes torch tensors with a given layout, from lazy tensors, whole tensors or shards."""
+"""Makes torch tensors with a given sharding, from lazy tensors, whole tensors or shards.
+
+A `TensorTarget` says which boxes this rank needs, `fetch` gets them from wherever they are, and the target puts them
+together.
+"""
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch.distributed import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from bridge.core.blocks import Block
@@ -14,73 +20,99 @@ from bridge.core.ranks import Ranks
 from bridge.core.sharding import Sharding
 from bridge.core.tensor import LazyTensor
 from bridge.pytorch import internals
-from bridge.pytorch.exchange import Delivery, exchange
+from bridge.pytorch.exchange import Delivery, Pieces, Wanted, exchange
+from bridge.pytorch.internals import ShardedTensor
 from bridge.pytorch.placements import torch_placements
 from bridge.pytorch.process_groups import own_rank
-from bridge.pytorch.shards import LiveShards
-from bridge.pytorch.tensors import as_bits, as_numpy, is_wrapper, plain_copy, torch_dtype, unwrapped
+from bridge.pytorch.shards import LiveShards, shard_box
+from bridge.pytorch.tensors import HOST, as_bits, as_numpy, is_wrapper, plain_copy, torch_dtype, unwrapped
 from bridge.types import ProgressCallback
 
 
 class TensorTarget(NamedTuple):
-    """Where a tensor is to be: whole on a device, as a DTensor with a `layout` on a `mesh`, or as `sharded` is."""
+    """What kind of tensor to make, and where: a DTensor, a ShardedTensor, or else a plain one.
+
+    Attributes:
+        device: Where this rank's data goes.
+        sharding: For a DTensor, its sharding.
+        mesh: For a DTensor, torch's own object for the sharding's mesh.
+        sharded: For a ShardedTensor, one that is sharded in the same way.
+        empty_shape: The shape of this rank's shard if it has no elements, which a sharding does not tell.
+    """
 
     device: torch.device
     sharding: Sharding | None = None
-    mesh: Any = None
-    sharded: Any = None
-    empty_shape: Shape | None = None  # of this rank's shard, if it has no elements: the layout does not tell that
+    mesh: DeviceMesh | None = None
+    sharded: ShardedTensor | None = None
+    empty_shape: Shape | None = None
 
     @classmethod
-    def of(cls, tensor: Any, shards: LiveShards | None) -> "TensorTarget":
-        device = shards.device if shards else tensor.device
-        if isinstance(tensor, DTensor) and shards:
-            device = torch.device(tensor.device_mesh.device_type) if device.type == "meta" else device
-            local = internals.local_tensor(tensor)
-            empty_shape = None if local.numel() else tuple(local.shape)
-            return cls(device, shards.sharding, tensor.device_mesh, empty_shape=empty_shape)
-        return cls(torch.device("cpu") if device.type == "meta" else device, sharded=tensor if shards else None)
+    def of(cls, tensor: torch.Tensor, shards: LiveShards | None) -> "TensorTarget":
+        """The target for a tensor like `tensor`, which has these `shards` if it is sharded. It is never meta."""
+        if shards is None:
+            return cls(HOST if tensor.device.type == "meta" else tensor.device)
+        is_meta = shards.device.type == "meta"
+        if not isinstance(tensor, DTensor):
+            return cls(HOST if is_meta else shards.device, sharded=tensor)
+        mesh = tensor.device_mesh
+        device = torch.device(mesh.device_type) if is_meta else shards.device
+        local = internals.local_tensor(tensor)
+        empty_shape = None if local.numel() else tuple(local.shape)
+        return cls(device, shards.sharding, mesh, empty_shape=empty_shape)
 
     def boxes(self, shape: Sequence[int]) -> list[Box]:
-        """What this rank holds."""
-        if self.sharding:
-            shard = self.sharding.shard(own_rank())
-            return [box for _, box in shard.boxes] if shard else []
+        """The boxes that this rank holds of a tensor of `shape`."""
+        if self.sharding is not None:
+            return self.sharding.boxes(own_rank())
         if self.sharded is not None:
-            return [Box.at(s.metadata.shard_offsets, s.metadata.shard_sizes) for s in self.sharded.local_shards()]
+            return [shard_box(shard) for shard in self.sharded.local_shards()]
         return [Box.whole(shape)]
 
-    def cut(self, whole: torch.Tensor) -> Any:
-        """A whole tensor, as this rank's part of it."""
+    def distribute(self, whole: torch.Tensor) -> torch.Tensor:
+        """Make the tensor from a whole one that this rank has. Nothing is sent."""
         if self.sharding is None and self.sharded is None:
             return whole.to(self.device)
         pieces = {box: plain_copy(whole[box.slices], self.device) for box in self.boxes(whole.shape)}
         return self.assemble(pieces, whole.dtype)
 
-    def assemble(self, pieces: Mapping[Box, torch.Tensor], dtype: torch.dtype) -> Any:
+    def assemble(self, pieces: Mapping[Box, torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+        """Make the tensor from the data of `boxes`, in their order. It may share their memory."""
         if self.sharded is not None:
-            metadata = copy.deepcopy(self.sharded.metadata())
-            metadata.tensor_properties.dtype, metadata.tensor_properties.requires_grad = dtype, False
-            pairs = zip(pieces.values(), self.sharded.local_shards(), strict=True)
-            return internals.sharded_like(
-                self.sharded, [internals.ShardedTensorShard(t, s.metadata) for t, s in pairs], metadata
-            )
+            return _sharded_tensor(self.sharded, pieces, dtype)
         if self.sharding is None:
             return next(iter(pieces.values()))
-        shard, shape = self.sharding.shard(own_rank()), self.sharding.shape
-        if self.empty_shape is not None:
-            local = torch.empty(self.empty_shape, dtype=dtype, device=self.device)
-        elif len(pieces) == 1:
-            (local,) = pieces.values()
-        else:
-            local = torch.empty(shard.shape if shard else (0,), dtype=dtype, device=self.device)
-            for inside, box in shard.boxes if shard else ():
-                as_bits(local)[inside.slices] = as_bits(pieces[box])
+        local = self._local_shard(self.sharding, pieces, dtype)
         placements = torch_placements(self.sharding.placements)
+        shape = self.sharding.shape
         return DTensor.from_local(local, self.mesh, placements, shape=torch.Size(shape), stride=c_strides(shape))
+
+    def _local_shard(self, sharding: Sharding, pieces: Mapping[Box, torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+        if self.empty_shape is not None:
+            return torch.empty(self.empty_shape, dtype=dtype, device=self.device)
+        if len(pieces) == 1:
+            return next(iter(pieces.values()))
+        shard = sharding.shard(own_rank())
+        if shard is None:
+            return torch.empty((0,), dtype=dtype, device=self.device)
+        local = torch.empty(shard.shape, dtype=dtype, device=self.device)
+        for inside, box in shard.boxes:
+            as_bits(local)[inside.slices] = as_bits(pieces[box])
+        return local
+
+
+def _sharded_tensor(template: ShardedTensor, pieces: Mapping[Box, torch.Tensor], dtype: torch.dtype) -> ShardedTensor:
+    metadata = copy.deepcopy(template.metadata())
+    metadata.tensor_properties.dtype = dtype
+    metadata.tensor_properties.requires_grad = False
+    shards = []
+    for piece, shard in zip(pieces.values(), template.local_shards(), strict=True):
+        shards.append(internals.ShardedTensorShard(piece, shard.metadata))
+    return internals.sharded_like(template, shards, metadata)
 
 
 class BoxRequest(NamedTuple):
+    """The boxes of one tensor that this rank needs on a device. The tensor has the same name on every rank."""
+
     name: str
     source: LazyTensor | torch.Tensor | LiveShards
     boxes: Sequence[Box]
@@ -88,52 +120,119 @@ class BoxRequest(NamedTuple):
     into: Mapping[Box, torch.Tensor] | None = None  # memory to fill, for a source that is lazy
 
 
+class _Shortfall(NamedTuple):
+    """The boxes of a sharded tensor that a rank needs and does not hold, and which replica of the tensor it sees."""
+
+    boxes: list[Box]
+    replica: int
+
+
 def fetch(
     requests: Sequence[BoxRequest], ranks: Ranks, share: bool = False, progress: ProgressCallback | None = None
-) -> list[dict[Box, torch.Tensor]]:
-    """The boxes that this rank asks for. Collective. With `share`, a box that is at hand is not copied."""
-    by_name = sorted(enumerate(requests), key=lambda pair: pair[1].name)
-    sharded = [(number, request.source) for number, request in by_name if isinstance(request.source, LiveShards)]
-    results: list[dict[Box, torch.Tensor]] = [{} for _ in requests]
+) -> list[Pieces]:
+    """The data of each request's boxes. Collective. With `share`, a box that is at hand is not copied."""
+    sharded: dict[int, LiveShards] = {}  # by the index of the request, in the same order on every rank
+    for index, request in sorted(enumerate(requests), key=lambda pair: pair[1].name):
+        if isinstance(request.source, LiveShards):
+            sharded[index] = request.source
 
-    def take_local() -> list[tuple[list[Box], int]]:
-        """For each sharded source, the boxes that are still missing, and which copy of it this rank sees."""
-        for request, result in zip(requests, results, strict=True):
-            source = request.source
-            for box in request.boxes:
-                held = source.local.get(box) if isinstance(source, LiveShards) else source
-                if isinstance(held, torch.Tensor):
-                    piece = unwrapped(held if tuple(held.shape) == box.shape else held[box.slices])
-                    fresh = {} if share else {"copy": True, "memory_format": torch.contiguous_format}
-                    result[box] = as_bits(piece).to(request.device, **fresh).view(piece.dtype)
-        _read(
-            [pair for pair in zip(requests, results, strict=True) if isinstance(pair[0].source, LazyTensor)], progress
-        )
-        return [([box for box in requests[n].boxes if box not in results[n]], found.replica) for n, found in sharded]
+    results: list[Pieces] = [{} for _ in requests]
+    reports = ranks.run_and_gather(partial(_take_local, requests, sharded, results, share, progress))
 
-    missing = dict(zip(ranks.members, ranks.run_and_gather(take_local), strict=True))
-    orders = {}
-    for position, (number, source) in enumerate(sharded):
-        asked = {rank: found[position] for rank, found in missing.items()}
-        wanted = [(rank, box) for rank, (boxes, seen) in asked.items() for box in boxes if seen == source.replica]
-        if any(boxes for boxes, _ in asked.values()):
-            orders[number] = Delivery(source, tuple(wanted), requests[number].device)
-    for number, pieces in zip(orders, exchange(list(orders.values()), ranks) if orders else (), strict=True):
-        results[number] |= pieces
-    return [{box: result[box] for box in request.boxes} for request, result in zip(requests, results, strict=True)]
+    deliveries = {}
+    for position, (index, shards) in enumerate(sharded.items()):
+        shortfalls = [report[position] for report in reports]
+        if any(shortfall.boxes for shortfall in shortfalls):
+            wanted = _wanted(shards, ranks.members, shortfalls)
+            deliveries[index] = Delivery(shards, wanted, requests[index].device)
+    if deliveries:
+        received = exchange(list(deliveries.values()), ranks)
+        for index, pieces in zip(deliveries, received, strict=True):
+            results[index] |= pieces
+
+    in_order = []
+    for request, pieces in zip(requests, results, strict=True):
+        in_order.append({box: pieces[box] for box in request.boxes})
+    return in_order
 
 
-def _read(pending: Sequence[tuple[BoxRequest, dict[Box, torch.Tensor]]], progress: ProgressCallback | None) -> None:
+def _wanted(shards: LiveShards, members: Sequence[int], shortfalls: Sequence[_Shortfall]) -> Wanted:
+    """The boxes that are to come from this rank's replica of a tensor."""
+    wanted = []
+    for rank, shortfall in zip(members, shortfalls, strict=True):
+        if shortfall.replica == shards.replica:
+            wanted += [(rank, box) for box in shortfall.boxes]
+    return tuple(wanted)
+
+
+def _take_local(
+    requests: Sequence[BoxRequest],
+    sharded: Mapping[int, LiveShards],
+    results: Sequence[Pieces],
+    share: bool,
+    progress: ProgressCallback | None,
+) -> list[_Shortfall]:
+    """Put all that this rank can get by itself into `results`. Returns what it lacks of each sharded source."""
+    reads = []
+    for request, pieces in zip(requests, results, strict=True):
+        source = request.source
+        for box in request.boxes:
+            if isinstance(source, LazyTensor):
+                reads.append(_Read(Block(request.name, source, box), request, pieces))
+            elif not isinstance(source, LiveShards):
+                pieces[box] = _piece(source, box, request.device, share)
+            elif box in source.local:
+                pieces[box] = _piece(source.local[box], box, request.device, share)
+    _read(reads, progress)
+
+    shortfalls = []
+    for index, shards in sharded.items():
+        missing = [box for box in requests[index].boxes if box not in results[index]]
+        shortfalls.append(_Shortfall(missing, shards.replica))
+    return shortfalls
+
+
+def _piece(held: torch.Tensor, box: Box, device: torch.device, share: bool) -> torch.Tensor:
+    """A box on `device`. `held` is either the whole tensor or exactly that box."""
+    if tuple(held.shape) != box.shape:
+        held = held[box.slices]
+    piece = unwrapped(held)
+    if share:
+        bits = as_bits(piece).to(device)
+    else:
+        bits = as_bits(piece).to(device, copy=True, memory_format=torch.contiguous_format)
+    return bits.view(piece.dtype)
+
+
+class _Read(NamedTuple):
+    """A box of a lazy tensor, the request that it is for, and that request's results."""
+
+    block: Block
+    request: BoxRequest
+    pieces: Pieces
+
+    def memory(self) -> torch.Tensor | None:
+        """The tensor to fill, if the request has one."""
+        if self.request.into is None:
+            return None
+        return self.request.into.get(self.block.box)
+
+    def host_buffer(self) -> torch.Tensor:
+        """Where to read to: the tensor to fill itself, if NumPy can see its memory."""
+        memory = self.memory()
+        if memory is not None and memory.device.type == "cpu" and not is_wrapper(memory):
+            return memory
+        return torch.empty(self.block.box.shape, dtype=torch_dtype(self.block.tensor.dtype), device="cpu")
+
+
+def _read(reads: Sequence[_Read], progress: ProgressCallback | None) -> None:
     """Read lazy tensors straight into torch's memory."""
-    blocks = [(Block(r.name, r.source, box), r, result) for r, result in pending for box in r.boxes]  # type: ignore[arg-type]
-    for batch, meter in batches(blocks, lambda item: item[0], progress):
-        hosts = []
-        for block, request, _ in batch:
-            host = (request.into or {}).get(block.box)
-            if host is None or host.device.type != "cpu" or is_wrapper(host):
-                host = torch.empty(block.box.shape, dtype=torch_dtype(block.tensor.dtype), device="cpu")
-            hosts.append(host)
-        fill([Target(b, as_numpy(host, b.tensor.dtype)) for (b, *_), host in zip(batch, hosts, strict=True)], meter)
-        for (block, request, result), host in zip(batch, hosts, strict=True):
-            memory = (request.into or {}).get(block.box)
-            result[block.box] = host.to(request.device) if memory is None else memory.copy_(host)
+    for batch, meter in batches(reads, lambda read: read.block, progress):
+        staged = [(read, read.host_buffer()) for read in batch]
+        fill([Target(read.block, as_numpy(buffer, read.block.tensor.dtype)) for read, buffer in staged], meter)
+        for read, buffer in staged:
+            memory = read.memory()
+            if memory is None:
+                read.pieces[read.block.box] = buffer.to(read.request.device)
+            else:
+                read.pieces[read.block.box] = memory.copy_(buffer)

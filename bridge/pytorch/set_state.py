@@ -1,11 +1,12 @@
 """Loads a state into a model and its optimizers, once all of it is known to fit on every rank."""
 
-from collections.abc import Iterable, Mapping
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from bridge.core.box import Box
 from bridge.core.errors import InvalidType, InvalidValue, warn
@@ -16,140 +17,185 @@ from bridge.core.tree import KeyPath, dotted, flatten, labels, walk
 from bridge.planning.scales import scales_among
 from bridge.pytorch import fsdp1, internals
 from bridge.pytorch.hooks import LoadHooks
-from bridge.pytorch.load_plan import LoadPlan
-from bridge.pytorch.reshard import TensorTarget
+from bridge.pytorch.load_checks import is_tensor
+from bridge.pytorch.load_plan import LoadPlan, Targets
+from bridge.pytorch.optimizer_plan import OptimizerState
 from bridge.pytorch.shards import SHARDED, LiveShards, collect_shards
-from bridge.pytorch.tensors import numpy_dtype, resolved
+from bridge.pytorch.tensors import HOST, numpy_dtype, resolved
 from bridge.pytorch.tied import check_ties, tied_names
-from bridge.pytorch.training_state import TrainingState, members
-from bridge.pytorch.trial_step import Stepping, load_slots
+from bridge.pytorch.training_state import TrainingState
+from bridge.pytorch.trial_step import StepCheck, load_slots
+from bridge.types import Optimizers
 
 
 def set_state(
     model: nn.Module,
-    optimizers: Optimizer | Iterable[Optimizer] = (),
+    optimizers: Optimizers = (),
     *,
     state: Mapping[str, Any] | None,
     strict: bool = True,
     broadcast_from_rank0: bool = False,
 ) -> None:
-    """Load what `get_state` gives, sharded in any way or whole. Every rank of a sharded model must call it.
+    """Load what `get_state` gives into a model and its optimizers. The state may be sharded in any way, or whole.
 
-    Everything is checked before anything changes. The modules' load hooks run as in `load_state_dict`, so a state
-    with the keys of an older release loads too. Optimizer slots keep their dtypes, as far as the optimizer can step
-    with them: torch's own get narrow ones widened, and round wide ones at their next step.
+    This is collective if the model or the state is sharded, or with `broadcast_from_rank0`: every rank must call it.
+    Each rank gets only the parts that it needs. Everything is checked on every rank before anything changes.
+
+    The state is copied from and never changed, and the model and optimizers share no memory with it afterwards. A
+    model on the meta device gets new tensors. The modules' load hooks run as in `load_state_dict`, so a state with the
+    keys of an older release loads too.
+
+    Weights are cast to the model's dtypes, with a warning unless those are wider. Optimizer slots keep their dtypes,
+    as far as the optimizer can step with them: torch's own get narrow ones widened, and round wide ones at their next
+    step.
 
     Args:
         model: A module, which may be wrapped by DDP, FSDP, `torch.compile` or activation checkpointing.
         optimizers: The optimizers of its parameters, if they are to be loaded too.
-        state: `{"model": ..., "optim": ...}` by clean parameter names. "optim" may also be in torch's flattened
-            form. It is copied from, and never changed.
+        state: `{"model": ..., "optim": ...}`, by the names that the model has without any wrappers. "optim" may also
+            be in torch's flattened form.
         strict: If false, missing entries stay as they are and unknown ones are ignored.
-        broadcast_from_rank0: Use the first rank's whole state. The others' `state` is not looked at.
+        broadcast_from_rank0: Use the first rank's state, which must be whole. The others' is not looked at, and may be
+            None.
+
+    Returns:
+        None. The model and the optimizers are changed in place.
 
     Raises:
         BridgeError: On every rank, if the state does not fit, has different values for a tied parameter, or has
-            slots that the optimizer could not step from.
+            slots that the optimizer could not step from. The message lists the problems.
+
+    Examples:
+        >>> import torch
+        >>> import bridge
+        >>> trained = torch.nn.Linear(3, 2)
+        >>> state = bridge.get_state(trained, torch.optim.Adam(trained.parameters(), lr=0.5))
+        >>> model = torch.nn.Linear(3, 2)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> bridge.set_state(model, optimizer, state=state)
+        >>> torch.equal(model.weight, trained.weight)
+        True
+        >>> optimizer.param_groups[0]["lr"]
+        0.5
     """
-    job = TrainingState(model, optimizers)
-    ranks = job.replicas() if broadcast_from_rank0 else job.team_with(state)
-    ranks.run_checked(job.check_optimizers)
-    given = (
-        _broadcast(state, ranks)
-        if broadcast_from_rank0
-        else _examined(ranks.run_checked(lambda: _checked(state)), ranks)
-    )
-    state_dict, keys = job.state_dict()
-    live = {name: state_dict[key] for name, key in keys.items()}
-    places = _places(job, live, ranks)
-    tied = tied_names(model, live, ranks)
+    training = TrainingState(model, optimizers)
+    ranks = training.replicas() if broadcast_from_rank0 else training.ranks_with(state)
+    ranks.run_checked(training.check_optimizers)
+    given = _from_first_rank(state, ranks) if broadcast_from_rank0 else _taken_apart(state, ranks)
 
-    def plan() -> tuple[LoadHooks, LoadPlan, Any]:
-        hooks = LoadHooks(model, _model_of(given, strict), live, internals.versions_of(state_dict), strict)
-        fitting = LoadPlan(job, places, hooks, strict)
-        return hooks, fitting, fitting.plan(given, live)
+    load = _Load(training, given, ranks, strict)
+    plan, hooks = ranks.run_checked(load.plan)
+    weights, optimizer_states = plan.fetch(ranks)
+    values, step_checks = ranks.run_checked(lambda: load.check(plan, weights, optimizer_states))
 
-    hooks, fitting, planned = ranks.run_checked(plan)
-    weights, states = fitting.fetched(planned, ranks)
-    steppers = [Stepping(one, lambda parameter: job.names_of(parameter)[0], fitting.problems) for one in job.optimizers]
-
-    def check() -> dict[str, Any]:
-        landed = fitting.landed(weights, live)
-        check_ties(tied, landed, live, places, fitting.problems)
-        for stepper, found in zip(steppers, states, strict=False):
-            stepper.fit(found.slots, found.groups)
-        fitting.problems.raise_any("Nothing was changed.")
-        _warn_of_rounding(landed, live)
-        _warn_of_lost_scales(_model_of(given, strict), landed, live)
-        for stepper in steppers:
-            stepper.warn()
-        return landed
-
-    landed = ranks.run_checked(check)
-    weights |= {name: value for name, value in _tied_values(job, tied, landed).items() if not hooks.covers(name)}
-    with fsdp1.sharded_state_dicts(model):
-        if hooks:
-            hooks.load(weights, places, landed, assign=job.is_meta)
-        else:
-            state_dict.update({keys[name]: value for name, value in weights.items()})
-            is_complete = not fsdp1.drop_rowless(state_dict)
-            model.load_state_dict(state_dict, strict=is_complete, assign=job.is_meta)
-    for optimizer, stepper, found in zip(job.optimizers, steppers, states, strict=False):
-        load_slots(optimizer, found.slots, found.groups)
-        optimizer.state.update(found.extras)
-        stepper.round_at_next_step()
+    load.apply(hooks, weights, values)
+    for optimizer, new, step_check in zip(training.optimizers, optimizer_states, step_checks, strict=False):
+        load_slots(optimizer, new.slots, new.groups)
+        optimizer.state.update(new.global_state)
+        step_check.round_at_next_step()
 
 
-def _places(job: TrainingState, live: Mapping[str, Any], ranks: Ranks) -> dict[str, TensorTarget]:
-    """Where each of the model's tensors is, and each parameter of an optimizer. Collective."""
-    targets = {f"model.{name}": value for name, value in live.items()}
-    targets |= {f"optim.{job.names[p]}": p for one in job.optimizers for p in members(one) if p not in job.flattened}
-    shards = collect_shards({name: tensor for name, tensor in targets.items() if isinstance(tensor, SHARDED)}, ranks)
-    return {
-        name: TensorTarget.of(tensor, shards.get(name)) for name, tensor in targets.items() if torch.is_tensor(tensor)
-    }
+class _Load:
+    """The steps of one load, and what they need to know of the live model. Making it is collective.
 
+    In them, `weights` are the state's entries as this rank has fetched them, and `values` are what the model's entries
+    get from those. The two differ only where load hooks rename or compute.
+    """
 
-def _tied_values(job: TrainingState, tied: Iterable[list[str]], landed: Mapping[str, Any]) -> dict[str, Any]:
-    """One value for all the names of each tied tensor, so that a name which the state lacks cannot undo the load."""
-    parameters = set(job.names.values())
-    values: dict[str, Any] = {}
-    for group in tied:
-        if given := [landed[name] for name in group if name in landed]:
+    def __init__(self, training: TrainingState, state: Mapping[str, Any], ranks: Ranks, strict: bool) -> None:
+        self._training = training
+        self._state = state
+        self._strict = strict
+        self._state_dict, self._keys = training.state_dict()
+        self._live = {name: self._state_dict[key] for name, key in self._keys.items()}
+        self._targets = Targets.of(training, self._live, ranks)
+        self._tied = tied_names(training.model, self._live, ranks)
+
+    def plan(self) -> tuple[LoadPlan, LoadHooks]:
+        """Check all that needs no data, and work out what to fetch."""
+        versions = internals.versions_of(self._state_dict)
+        hooks = LoadHooks(self._training.model, self._given_weights(), self._live, versions, self._strict)
+        plan = LoadPlan(self._training, self._state, self._live, self._targets, hooks, self._strict)
+        return plan, hooks
+
+    def check(
+        self, plan: LoadPlan, weights: Mapping[str, Any], optimizer_states: Sequence[OptimizerState]
+    ) -> tuple[dict[str, Any], list[StepCheck]]:
+        """Check the fetched data, and warn of what will not load exactly. Returns the values and the step checks."""
+        values = plan.after_hooks(weights)
+        check_ties(self._tied, values, self._live, self._targets.weights, plan.problems)
+        step_checks = []
+        for optimizer, new in zip(self._training.optimizers, optimizer_states, strict=False):
+            step_check = StepCheck(optimizer, self._training.first_name, plan.problems)
+            step_check.fit(new.slots, new.groups)
+            step_checks.append(step_check)
+        plan.problems.raise_any("Nothing was changed.")
+
+        _warn_of_narrowing([name for name in values if plan.narrows(name)])
+        _warn_of_lost_scales(self._given_weights(), values, self._live)
+        for step_check in step_checks:
+            step_check.warn()
+        return values, step_checks
+
+    def apply(self, hooks: LoadHooks, weights: dict[str, Any], values: Mapping[str, Any]) -> None:
+        """Change the model. Collective under FSDP1."""
+        for name, value in self._tied_values(values).items():
+            if not hooks.covers(name):
+                weights[name] = value
+        model = self._training.model
+        assign = self._training.is_meta
+        with fsdp1.sharded_state_dicts(model):
+            if hooks.are_needed:
+                hooks.load(weights, self._targets.weights, values, assign=assign)
+                return
+            self._state_dict.update({self._keys[name]: value for name, value in weights.items()})
+            dropped = fsdp1.drop_rowless(self._state_dict)
+            model.load_state_dict(self._state_dict, strict=not dropped, assign=assign)
+
+    def _given_weights(self) -> Mapping[str, Any]:
+        weights = self._state.get("model", None if self._strict else {})
+        if not isinstance(weights, Mapping):
+            raise InvalidValue(
+                'The state has no "model". Give it in the form that get_state returns. Nothing was changed.'
+            )
+        return weights
+
+    def _tied_values(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """One value for all the names of each tied tensor, so that a name that is not given cannot undo the load."""
+        parameter_names = set(self._training.names.values())
+        shared: dict[str, Any] = {}
+        for group in self._tied:
+            given = [values[name] for name in group if name in values]
+            if not given:
+                continue
             value = given[0]
-            if job.is_meta and not parameters.isdisjoint(group):  # assigning would make a parameter for each name
-                value = nn.Parameter(value, requires_grad=False)
-            values |= dict.fromkeys(group, value)
-    return values
+            if self._training.is_meta and not parameter_names.isdisjoint(group):
+                value = nn.Parameter(value, requires_grad=False)  # assigning would make a parameter for each name
+            shared |= dict.fromkeys(group, value)
+        return shared
 
 
-def _warn_of_rounding(landed: Mapping[str, Any], live: Mapping[str, Any]) -> None:
-    rounded = []
-    for name, value in landed.items():
-        own: Any = live.get(name)
-        is_cast = torch.is_tensor(value) and torch.is_tensor(own) and value.dtype != own.dtype
-        if is_cast and value.dtype.itemsize >= own.dtype.itemsize and not name.endswith("_extra_state"):
-            rounded.append(name)
-    if rounded:
-        verb = "is" if len(rounded) == 1 else "are"
-        warn(f"{counted(len(rounded), 'tensor')}, such as {rounded[0]}, {verb} cast to the model's narrower dtype.")
+def _warn_of_narrowing(names: Sequence[str]) -> None:
+    if names:
+        verb = "is" if len(names) == 1 else "are"
+        warn(f"{counted(len(names), 'tensor')}, such as {names[0]}, {verb} cast to the model's narrower dtype.")
 
 
-def _warn_of_lost_scales(given: Mapping[str, Any], landed: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+def _warn_of_lost_scales(given: Mapping[str, Any], values: Mapping[str, Any], live: Mapping[str, Any]) -> None:
     """Name the scales that are ignored while their quantised weights, which no hook has scaled, are widened."""
-    outline = {
-        name: AbstractTensor(tuple(value.shape), dtype)
-        for name, value in given.items()
-        if isinstance(name, str) and isinstance(value, torch.Tensor | LiveShards)
-        if (dtype := numpy_dtype(value.dtype)) is not None
-    }
+    outline = {}
+    for name, value in given.items():
+        dtype = numpy_dtype(value.dtype) if is_tensor(value) else None
+        if isinstance(name, str) and dtype is not None:
+            outline[name] = AbstractTensor(tuple(value.shape), dtype)
+
     lost = []
     for weight, scales in scales_among(outline).items():
-        if weight not in landed or not torch.is_tensor(live.get(weight)):
+        if weight not in values or not torch.is_tensor(live.get(weight)):
             continue
-        is_as_given = landed[weight].dtype == given[weight].dtype
+        is_as_given = values[weight].dtype == given[weight].dtype
         if is_as_given and live[weight].dtype != given[weight].dtype:
-            lost += [scale for scale in scales if scale not in landed]
+            lost += [scale for scale in scales if scale not in values]
     if lost:
         warn(
             "Quantised weights are cast to the model's dtype without their scales being applied: "
@@ -158,44 +204,44 @@ def _warn_of_lost_scales(given: Mapping[str, Any], landed: Mapping[str, Any], li
         )
 
 
-def _checked(state: Any) -> Mapping[str, Any]:
+def _as_mapping(state: object) -> Mapping[str, Any]:
     if not isinstance(state, Mapping):
         raise InvalidType(f"state must be a dict as get_state returns it, not {type(state).__name__}.")
     return state
 
 
-def _model_of(state: Mapping[str, Any], strict: bool) -> Mapping[str, Any]:
-    weights = state.get("model", None if strict else {})
-    if not isinstance(weights, Mapping):
-        raise InvalidValue('The state has no "model". Give it in the form that get_state returns. Nothing was changed.')
-    return weights
-
-
-def _examined(state: Mapping[str, Any], ranks: Ranks) -> Any:
-    leaves = ranks.run_checked(lambda: flatten(state))
+def _taken_apart(state: object, ranks: Ranks) -> Mapping[str, Any]:
+    """The state, with `LiveShards` for each sharded tensor. Collective."""
+    leaves = ranks.run_checked(lambda: flatten(_as_mapping(state)))
     names = labels(leaves)
-    shards = collect_shards({names[path]: leaf for path, leaf in leaves.items() if isinstance(leaf, SHARDED)}, ranks)
+    sharded = {names[path]: leaf for path, leaf in leaves.items() if isinstance(leaf, SHARDED)}
+    shards = collect_shards(sharded, ranks)
     return walk(lambda path, leaf: shards.get(names[path], leaf), state)
 
 
-def _broadcast(state: Any, ranks: Ranks) -> Any:
-    """The first rank's state, with each tensor as one shard that it holds. The others will get only their boxes."""
+def _from_first_rank(state: object, ranks: Ranks) -> Mapping[str, Any]:
+    """The first rank's state, with each tensor as one shard that only it holds. Collective, but no tensor moves yet."""
+    outline = ranks.run_on_root(lambda: walk(_outline, _as_mapping(state)))
+    own_leaves = flatten(state) if ranks.rank == 0 else {}
+    first_rank = ranks.members[0]
 
-    def describe(path: KeyPath, leaf: Any) -> Any:
-        if isinstance(leaf, SHARDED) or (torch.is_tensor(leaf) and leaf.is_meta):
-            raise InvalidValue(f"{dotted(path)} is sharded or meta, and broadcast_from_rank0 needs whole tensors.")
-        return (
-            leaf if not torch.is_tensor(leaf) else torch.empty_like(leaf, device="meta") if leaf.dim() else leaf.cpu()
-        )
-
-    outline = ranks.run_on_root(lambda: walk(describe, _checked(state)))
-    mine = flatten(state) if ranks.rank == 0 else {}
-
-    def held(path: KeyPath, leaf: Any) -> Any:
-        if not torch.is_tensor(leaf) or not leaf.dim():
+    def as_shard(path: KeyPath, leaf: object) -> object:
+        if not isinstance(leaf, torch.Tensor) or not leaf.dim():
             return leaf
         box = Box.whole(leaf.shape)
-        local = {box: resolved(mine[path])} if mine else {}
-        return LiveShards(box.shape, leaf.dtype, torch.device("cpu"), ((box, (ranks.members[0],)),), local)
+        holders = ((box, (first_rank,)),)
+        local = {box: resolved(own_leaves[path])} if own_leaves else {}
+        return LiveShards(box.shape, leaf.dtype, HOST, holders, local)
 
-    return walk(held, outline)
+    return walk(as_shard, outline)
+
+
+def _outline(path: KeyPath, leaf: object) -> object:
+    """What every rank is told of a leaf: a plain value or a scalar as it is, and any other tensor without its data."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    if isinstance(leaf, SHARDED) or leaf.is_meta:
+        raise InvalidValue(f"{dotted(path)} is sharded or meta, and broadcast_from_rank0 needs whole tensors.")
+    if leaf.dim():
+        return torch.empty_like(leaf, device="meta")
+    return leaf.cpu()

@@ -8,15 +8,19 @@ from bridge.core.box import Box
 from bridge.core.copy import copy_into
 from bridge.core.tensor import LazyTensor
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+HOST = torch.device("cpu")
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 _ORDINARY = {*_INTEGERS.values(), torch.float32, torch.float64, torch.complex128}
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype | None:
+    """The NumPy dtype for one of torch's, or None if there is none."""
     return dtypes.from_torch(dtype)
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    """Torch's dtype for a NumPy one."""
     return getattr(torch, dtypes.name_of(dtype))
 
 
@@ -32,11 +36,20 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def twins(tensor: torch.Tensor) -> list[str]:
+def lists_inner_tensors(tensor: torch.Tensor) -> bool:
+    """Whether a subclass names the tensors that it is made of, as torch's traceable wrappers do."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def full_size_attributes(tensor: torch.Tensor) -> list[str]:
     """The attributes that are tensors of the same shape and dtype. A wrapper that is not quantized has one."""
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
-    inner = {name: value for name in names if isinstance(value := getattr(tensor, name), torch.Tensor)}
-    return [name for name, value in inner.items() if (value.shape, value.dtype) == (tensor.shape, tensor.dtype)]
+    names = tensor.__tensor_flatten__()[0] if lists_inner_tensors(tensor) else vars(tensor)
+    full_size = []
+    for name in names:
+        inner = getattr(tensor, name)
+        if isinstance(inner, torch.Tensor) and inner.shape == tensor.shape and inner.dtype == tensor.dtype:
+            full_size.append(name)
+    return full_size
 
 
 def plain_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -56,7 +69,9 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view as integers, if the dtype is one that some back end may fail to copy."""
-    return tensor if tensor.dtype in _ORDINARY else tensor.view(_INTEGERS[tensor.element_size()])
+    if tensor.dtype in _ORDINARY:
+        return tensor
+    return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,10 +86,15 @@ def as_numpy(tensor: torch.Tensor, dtype: np.dtype) -> np.ndarray:
 
 
 class TorchTensor(LazyTensor):
+    """A plain torch tensor on any device, as a lazy tensor."""
+
     def __init__(self, tensor: torch.Tensor, dtype: np.dtype) -> None:
         super().__init__(tensor.shape, dtype)
-        self.live, self.abstract = tensor, tensor.is_meta
+        self.live = tensor
+        self.abstract = tensor.is_meta
 
     def read(self, box: Box, out: np.ndarray) -> None:
+        """Fill `out` with a box. Only that box is brought to the host."""
         piece = unwrapped(self.live.detach()[box.slices])
-        copy_into(out, as_numpy(resolved(piece).cpu(), self.dtype))
+        on_host = resolved(piece).cpu()
+        copy_into(out, as_numpy(on_host, self.dtype))
