@@ -8,7 +8,8 @@ if _typing.TYPE_CHECKING:
     from bridge.core.errors import BridgeError
     from bridge.core.tree import map_state
     from bridge.interop.infer_rules import infer_rules
-    from bridge.interop.plugins import OrbaxReader, OrbaxWriter
+    from bridge.interop.orbax_reader import OrbaxReader
+    from bridge.interop.orbax_writer import OrbaxWriter
     from bridge.interop.to_optax import to_optax
     from bridge.pytorch.gather import gather
     from bridge.pytorch.get_state import get_state
@@ -53,7 +54,8 @@ _MODULES = {
     "core.tree": "map_state",
     "interop.infer_rules": "infer_rules",
     "interop.to_optax": "to_optax",
-    "interop.plugins": "OrbaxReader OrbaxWriter",
+    "interop.orbax_reader": "OrbaxReader",
+    "interop.orbax_writer": "OrbaxWriter",
     "rules.presets": "preset",
     "rules.statements": "Fuse Keep Rule Rules Sections Skip Tie",
     "pytorch.gather": "gather",

@@ -1,80 +1,205 @@
-"""Carries out a plan into JAX arrays."""
+"""Carries out a plan into JAX arrays. into_torch.py has the same steps, in the same order."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from bridge.core import dtypes
+from bridge.core.elementwise import unmoved
 from bridge.core.errors import BridgeError, InvalidType, Problems
 from bridge.core.ranks import Ranks
 from bridge.core.roles import Role
-from bridge.core.tensor import LazyTensor, roots
-from bridge.core.tree import KeyPath, dotted, flatten, is_instance, walk
-from bridge.core.values import built
-from bridge.interop.residence import is_on_devices, tensors_of, unmoved
+from bridge.core.tensor import LazyTensor, is_on_devices, roots
+from bridge.core.tree import KeyPath, dotted, flatten, is_instance
+from bridge.interop.outputs import Output, filled_tree, outputs_of
 from bridge.pipeline.source import Source
 from bridge.planning.result import Planned
-from bridge.pytrees import sink, structure
+from bridge.pytrees import shardings, sink, structure
+from bridge.pytrees.shardings import Choice
+from bridge.pytrees.sink import ArrayRequest
 from bridge.pytrees.source import JaxArray
 from bridge.types import ProgressCallback
 
+if TYPE_CHECKING:
+    from bridge.interop.devices import Devices
+
+
+class _Result(NamedTuple):
+    """An array to make, and the paths that get it: several, if they are tied."""
+
+    request: ArrayRequest
+    paths: list[KeyPath]
+
 
 def into_jax(
-    planned: Planned, like: Source | None, mesh: Any, copy: bool, ranks: Ranks, progress: ProgressCallback | None
+    planned: Planned,
+    like: Source | None,
+    mesh: Mesh | None,
+    copy: bool,
+    ranks: Ranks,
+    progress: ProgressCallback | None,
 ) -> Any:
-    if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
+    """The plan's tree with JAX arrays in it, in the structure of a live `like` if there is one. Collective."""
+    if mesh is not None and not isinstance(mesh, Mesh):
         raise InvalidType(f"to_jax's mesh is the destination's, a jax.sharding.Mesh, and not a {type(mesh).__name__}.")
-    tensors = ranks.run_checked(lambda: tensors_of(planned, dtypes.IN_JAX, "JAX"))
-    devices = None
-    if ranks.size > 1 or any(
-        is_instance(root.live, "torch", "Tensor") for _, t in tensors.values() for root in roots(t)
-    ):
-        from bridge.interop.devices import Devices  # torch is imported already
+    outputs = ranks.run_checked(lambda: outputs_of(planned, dtypes.IN_JAX, "JAX"))
+    maker = _ArrayMaker(outputs, mesh, copy, ranks, progress, has_like=like is not None)
 
-        devices = Devices(ranks, [tensor for _, tensor in tensors.values()])
+    values, results = ranks.run_checked(maker.choose)
+    shardings.warn_uneven(maker.uneven)
+    arrays = maker.make(results)
 
-    wanted: dict[str, tuple[LazyTensor, Any]] = {}
-    names: dict[tuple, str] = {}  # tied entries with one sharding are one array
-    values: dict[tuple, Any] = {}
-    uneven: list[str] = []
+    live_like = like.given if like and not like.checkpoint else None
+    if live_like is not None:
+        ranks.run_checked(lambda: _check_ties(live_like, planned, values | arrays))
+    for output in outputs:
+        if output.path in arrays:
+            values[output.path] = sink.in_role(arrays[output.path], output.tensor.role)
 
-    def choose() -> dict[tuple, str]:
-        chosen = {}
-        for path, (name, tensor) in tensors.items():
-            template = getattr(planned.targets.get(path), "live", None)
-            if isinstance(template, np.ndarray) or (
-                template is None and tensor.role == Role.NUMPY and tensor.dtype.itemsize > 4
-            ):
-                values[path] = tensor.load()
+    tree = filled_tree(planned, values, LazyTensor.load)
+    return tree if live_like is None else structure.refill(live_like, flatten(tree))
+
+
+class _ArrayMaker:
+    """Chooses a sharding for each output, and makes its array by the cheapest route.
+
+    Attributes:
+        uneven: The names of the outputs for which `choose` had to replicate an axis.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Output],
+        mesh: Mesh | None,
+        copy: bool,
+        ranks: Ranks,
+        progress: ProgressCallback | None,
+        has_like: bool,
+    ) -> None:
+        self._outputs = outputs
+        self._mesh = mesh
+        self._copy = copy
+        self._ranks = ranks
+        self._progress = progress
+        self._has_like = has_like
+        self.uneven: list[str] = []
+
+        tensors = [output.tensor for output in outputs]
+        needs_torch = ranks.size > 1 or any(map(_is_from_torch, tensors))
+        self._devices = _devices(ranks, tensors) if needs_torch else None
+
+    def choose(self) -> tuple[dict[KeyPath, Any], list[_Result]]:
+        """The outputs that stay NumPy arrays, loaded, and the arrays to make. Ties with one sharding are one array."""
+        values = {}
+        results: dict[tuple, _Result] = {}
+        for output in self._outputs:
+            if _stays_numpy(output):
+                values[output.path] = output.tensor.load()
                 continue
-            sharding = sink.concrete(name, getattr(template, "sharding", None), mesh)
-            if not getattr(template, "committed", True) and mesh is None and not is_on_devices(tensor):
-                sharding = None  # as free to move between devices as the template is
-            elif sharding is None:
-                sharding = _default(name, tensor, mesh, devices, like is not None, uneven)
-            chosen[path] = names.setdefault((tensor, sharding), name)
-            wanted.setdefault(chosen[path], (sink.canonical(name, tensor), sharding))
-        return chosen
+            sharding = self._sharding(output)
+            key = output.tensor, sharding
+            if key not in results:
+                tensor = sink.canonical(output.name, output.tensor)
+                results[key] = _Result(ArrayRequest(output.name, tensor, sharding), [])
+            results[key].paths.append(output.path)
+        return values, list(results.values())
 
-    chosen = ranks.run_checked(choose)
-    sink.warn_uneven(uneven)
-    arrays = _arrays(wanted, devices, copy, ranks, progress)
-    if like and not like.checkpoint:
-        data = values | {path: arrays[name] for path, name in chosen.items()}
-        ranks.run_checked(lambda: _check_ties(like.given, planned, data))
-    values |= {path: sink.in_role(arrays[name], tensors[path][1].role) for path, name in chosen.items()}
-    tree = walk(lambda path, leaf: values[path] if path in values else built(leaf, LazyTensor.load), planned.tree)
-    return structure.refill(like.given, flatten(tree)) if like and not like.checkpoint else tree
+    def _sharding(self, output: Output) -> jax.sharding.Sharding | None:
+        """As `like` has it; or as the source is; or on `mesh`."""
+        template = output.live_template
+        sharding = shardings.of_template(output.name, template, self._mesh)
+        if shardings.is_uncommitted(template) and self._mesh is None and not is_on_devices(output.tensor):
+            return None  # as free to move between devices as the template is
+        if sharding is not None:
+            return sharding
+        choice = self._default_sharding(output.name, output.tensor)
+        if choice.is_uneven:
+            self.uneven.append(output.name)
+        return choice.sharding
+
+    def _default_sharding(self, name: str, tensor: LazyTensor) -> Choice:
+        """The sharding of a tensor that `like` gives none."""
+        own = unmoved(tensor)
+        if isinstance(own, JaxArray) and self._mesh is None:
+            return Choice(own.array.sharding if own.array.committed else None)
+        if self._devices:
+            self._check_can_be_global(name, tensor, self._devices)
+            inherited = self._devices.inherited_sharding(tensor, self._mesh)
+            if inherited:
+                return inherited
+        if self._mesh is None:
+            return Choice(None)
+        return shardings.by_rows(tensor.shape, self._mesh)
+
+    def _check_can_be_global(self, name: str, tensor: LazyTensor, devices: Devices) -> None:
+        has_destination = self._has_like or self._mesh is not None
+        if devices.lacks_jax_distributed and not has_destination and is_on_devices(tensor):
+            raise BridgeError(
+                f"{name} is sharded over several processes, and a global jax.Array needs jax.distributed. Call "
+                "jax.distributed.initialize in each; or gather first, or write a checkpoint with convert."
+            )
+
+    def make(self, results: Sequence[_Result]) -> dict[KeyPath, jax.Array]:
+        """The array at each path of `results`. Collective."""
+        requests = [result.request for result in results]
+        arrays = self._handed_over(requests)
+
+        remaining = [request for request in requests if request.name not in arrays]
+        for request in sorted(remaining, key=lambda request: request.name):  # collectives: one order on every rank
+            if isinstance(request.tensor, JaxArray) and not self._copy:
+                arrays[request.name] = jax.device_put(request.tensor.array, request.sharding)
+            elif is_on_devices(request.tensor):
+                arrays[request.name] = self._computed(request)
+
+        to_read = [request for request in remaining if request.name not in arrays]
+        arrays |= self._ranks.run_checked(lambda: sink.read(to_read, self._progress))
+        jax.block_until_ready(list(arrays.values()))
+        return {path: arrays[request.name] for request, paths in results for path in paths}
+
+    def _handed_over(self, requests: Sequence[ArrayRequest]) -> dict[str, jax.Array]:
+        """The arrays that are live torch tensors as they stand, taken over DLPack."""
+        if self._devices is None:
+            return {}
+        direct = [request for request in requests if not self._copy or is_on_devices(request.tensor)]
+        return self._devices.from_torch(direct, share=not self._copy)
+
+    def _computed(self, request: ArrayRequest) -> jax.Array:
+        """An array that rules or casts make from tensors that stay on their devices."""
+        devices = self._devices or _devices(self._ranks, [])
+        array = devices.evaluated(request.name, request.tensor)
+        return devices.resharded(array, request)
+
+
+def _devices(ranks: Ranks, tensors: Sequence[LazyTensor]) -> Devices:
+    from bridge.interop.devices import Devices  # it imports torch
+
+    return Devices(ranks, tensors)
+
+
+def _is_from_torch(tensor: LazyTensor) -> bool:
+    return any(is_instance(root.live, "torch", "Tensor") for root in roots(tensor))
+
+
+def _stays_numpy(output: Output) -> bool:
+    """Whether `like` asks for a NumPy array, or leaves us free to keep one that JAX would narrow to 32 bits."""
+    template = output.live_template
+    if template is None:
+        return output.tensor.role == Role.NUMPY and output.tensor.dtype.itemsize > 4
+    return isinstance(template, np.ndarray)
 
 
 def _check_ties(like: Any, planned: Planned, data: Mapping[KeyPath, Any]) -> None:
     """Refuse to give one NNX variable two values, of which it would keep only one."""
     problems = Problems()
     for alias, owner in structure.aliases(like).items():
-        if alias in planned.sources and alias in data and owner in data and not _equal(data[alias], data[owner]):
+        has_both = alias in planned.sources and alias in data and owner in data
+        if has_both and not _same_values(data[alias], data[owner]):
             problems.add(
                 dotted(alias),
                 f"like ties it to {dotted(owner)}, and the two would get different values. Untie them in the model, "
@@ -83,66 +208,7 @@ def _check_ties(like: Any, planned: Planned, data: Mapping[KeyPath, Any]) -> Non
     problems.raise_any("Nothing was converted.")
 
 
-def _equal(first: Any, second: Any) -> bool:
+def _same_values(first: jax.Array | np.ndarray, second: jax.Array | np.ndarray) -> bool:
     if isinstance(first, np.ndarray):
         return first.tobytes() == second.tobytes()
     return first is second or bool(jnp.array_equal(first, second, equal_nan=True))
-
-
-def _default(name: str, tensor: LazyTensor, mesh: Any, devices: Any, has_like: bool, uneven: list[str]) -> Any:
-    """The sharding of a tensor that `like` gives none. None is one device, or for live shards, XLA's choice."""
-    own = unmoved(tensor)
-    if isinstance(own, JaxArray) and mesh is None:
-        return own.array.sharding if own.array.committed else None
-    if devices and devices.is_split and not has_like and mesh is None and is_on_devices(tensor):
-        raise BridgeError(
-            f"{name} is sharded over several processes, and a global jax.Array needs jax.distributed. Call "
-            "jax.distributed.initialize in each; or gather first, or write a checkpoint with convert."
-        )
-    is_sharded = any(hasattr(root, "shards") for root in roots(tensor))
-    if (
-        devices
-        and (hasattr(own, "shards") or (devices.mesh and not is_sharded))
-        and (found := devices.equivalent(own, mesh))
-    ):
-        uneven += [name] * found[1]
-        return found[0]
-    return None if mesh is None else sink.by_rows(name, tensor.shape, mesh, uneven)
-
-
-def _arrays(
-    wanted: dict[str, tuple[LazyTensor, Any]], devices: Any, copy: bool, ranks: Ranks, progress: ProgressCallback | None
-) -> dict[str, jax.Array]:
-    arrays: dict[str, jax.Array] = {}
-    if devices:
-        from bridge.pytorch.source import data_of
-
-        direct = {
-            name: (tensor, data, sharding)
-            for name, (tensor, sharding) in wanted.items()
-            if (data := data_of(tensor)) is not None and (is_on_devices(tensor) or not copy)
-        }
-        arrays = devices.arrays(direct, share=not copy)
-    for name in sorted(wanted.keys() - arrays.keys()):  # collectives, so in the same order everywhere
-        tensor, sharding = wanted[name]
-        if isinstance(tensor, JaxArray) and not copy:
-            arrays[name] = jax.device_put(tensor.array, sharding)
-        elif is_on_devices(tensor):
-            arrays[name] = _computed(name, tensor, sharding, devices, ranks)
-    rest = {name: pair for name, pair in wanted.items() if name not in arrays}
-    arrays |= ranks.run_checked(lambda: sink.read(rest, progress))
-    jax.block_until_ready(list(arrays.values()))
-    return arrays
-
-
-def _computed(name: str, tensor: LazyTensor, sharding: Any, devices: Any, ranks: Ranks) -> jax.Array:
-    if devices is None:
-        from bridge.interop.devices import Devices
-
-        devices = Devices(ranks, [])
-    array = devices.evaluated(name, tensor)
-    if sharding is None or (array.sharding == sharding):
-        return array
-    if ranks.size == 1:
-        return jax.device_put(array, sharding)
-    return devices.arrays({name: (tensor, devices.shards(array), sharding)}, share=True)[name]

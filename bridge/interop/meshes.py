@@ -1,8 +1,8 @@
-"""DeviceMesh and placements, to and from Mesh and PartitionSpec."""
+"""Translates devices, meshes and shardings between torch and JAX."""
 
 import math
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,106 +10,136 @@ import torch
 import torch.distributed as dist
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from bridge.core.box import Shape
 from bridge.core.errors import BridgeError
 from bridge.core.ranks import Ranks
 from bridge.core.sharding import MeshSpec, Placements, ShardDim, Sharding
+from bridge.pytrees.shardings import Choice, spec_axes, spec_entry
 
-_known_devices: dict[tuple, dict[int, Any]] = {}
-_device_meshes: dict[tuple, Any] = {}
+# Both take collectives to work out, so they are kept for the life of the process.
+_devices_by_ranks: dict[tuple, dict[int, jax.Device]] = {}
+_device_meshes: dict[tuple, dist.DeviceMesh] = {}
 
 
-def jax_device(device: torch.device) -> Any:
+def jax_device(device: torch.device) -> jax.Device:
     """This process's JAX device for a torch device."""
     try:
-        devices = jax.local_devices(backend=device.type)
+        candidates = jax.local_devices(backend=device.type)
     except RuntimeError as error:
         raise BridgeError(
             f"JAX has no {device.type} back end. Install one, or write a checkpoint with convert."
         ) from error
-    return next((one for one in devices if device.type != "cpu" and one.local_hardware_id == device.index), devices[0])
+    if device.type != "cpu":
+        for candidate in candidates:
+            if candidate.local_hardware_id == device.index:
+                return candidate
+    return candidates[0]
 
 
-def torch_device(device: Any) -> torch.device:
-    return torch.device("cuda", device.local_hardware_id) if device.platform == "gpu" else torch.device("cpu")
+def torch_device(device: jax.Device) -> torch.device:
+    """The torch device for one of this process's JAX devices."""
+    if device.platform == "gpu":
+        return torch.device("cuda", device.local_hardware_id)
+    return torch.device("cpu")
 
 
-def devices_of(ranks: Ranks, device: torch.device) -> dict[int, Any] | None:
-    """Each rank's JAX device, or None if JAX does not span the ranks. Collective at its first call."""
-    if (key := (tuple(ranks.members), device.type)) not in _known_devices:
-        numbers = ranks.run_and_gather(lambda: jax_device(device).id)
-        if len(set(numbers)) < ranks.size or (ranks.size > 1 and jax.process_count() == 1):
+def devices_of(ranks: Ranks, device: torch.device) -> dict[int, jax.Device] | None:
+    """Each rank's JAX device, or None if JAX does not span the ranks. Collective, until it has found them once."""
+    key = tuple(ranks.members), device.type
+    if key not in _devices_by_ranks:
+        ids = ranks.run_and_gather(lambda: jax_device(device).id)
+        are_distinct = len(set(ids)) == ranks.size
+        if not are_distinct or (ranks.size > 1 and jax.process_count() == 1):
             return None
-        by_number = {one.id: one for one in jax.devices(device.type)}
-        _known_devices[key] = {rank: by_number[number] for rank, number in zip(ranks.members, numbers, strict=True)}
-    return _known_devices[key]
+        by_id = {one.id: one for one in jax.devices(device.type)}
+        _devices_by_ranks[key] = {rank: by_id[id_] for rank, id_ in zip(ranks.members, ids, strict=True)}
+    return _devices_by_ranks[key]
+
+
+def jax_mesh(spec: MeshSpec, devices: Mapping[int, jax.Device]) -> Mesh:
+    """The JAX mesh for a mesh of ranks. `devices` has each rank's device."""
+    return _auto_mesh(tuple(devices[rank] for rank in spec.ranks), spec.shape, spec.names)
 
 
 @lru_cache(maxsize=64)
-def _mesh(devices: tuple, shape: tuple[int, ...], names: tuple[str, ...]) -> Mesh:
-    return Mesh(np.array(devices).reshape(shape), names, axis_types=(AxisType.Auto,) * len(names))
+def _auto_mesh(devices: tuple[jax.Device, ...], shape: Shape, names: tuple[str, ...]) -> Mesh:
+    grid = np.array(devices).reshape(shape)
+    return Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
 
 
-def jax_mesh(grid: MeshSpec, devices: dict[int, Any]) -> Mesh:
-    return _mesh(tuple(devices[rank] for rank in grid.ranks), grid.shape, grid.names)
+def device_mesh(sharding: jax.sharding.Sharding, ranks: Mapping[int, int]) -> dist.DeviceMesh:
+    """The DeviceMesh that is equivalent to a sharding's Mesh. `ranks` has each JAX process's rank. Collective."""
+    if not isinstance(sharding, NamedSharding) or not _has_one_device_per_process(sharding.mesh):
+        raise BridgeError(
+            "A DTensor has one device for each rank, and these arrays' mesh does not. Pass mesh= or like=."
+        )
+    mesh = sharding.mesh
+    members = [ranks[device.process_index] for device in mesh.devices.flat]
+    MeshSpec(tuple(members), mesh.devices.shape, mesh.axis_names).check()
+    key = mesh, dist.group.WORLD
+    if key not in _device_meshes:
+        device_type = torch_device(mesh.devices.flat[0]).type
+        grid = torch.tensor(members).view(mesh.devices.shape)
+        _device_meshes[key] = dist.DeviceMesh(device_type, grid, mesh_dim_names=mesh.axis_names)
+    return _device_meshes[key]
 
 
-def automatic(array: jax.Array) -> jax.Array:
+def _has_one_device_per_process(mesh: Mesh) -> bool:
+    return len({device.process_index for device in mesh.devices.flat}) == mesh.size
+
+
+def with_auto_axes(array: jax.Array) -> jax.Array:
     """The same array on a mesh whose axes let XLA choose shardings, since explicit ones refuse most reshapes."""
     sharding = array.sharding
     if not isinstance(sharding, NamedSharding) or AxisType.Explicit not in sharding.mesh.axis_types:
         return array
-    mesh = _mesh(tuple(sharding.mesh.devices.flat), sharding.mesh.devices.shape, sharding.mesh.axis_names)
+    explicit = sharding.mesh
+    mesh = _auto_mesh(tuple(explicit.devices.flat), explicit.devices.shape, explicit.axis_names)
     shards = [shard.data for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, NamedSharding(mesh, sharding.spec), shards)
 
 
+def _paired_names(spec: MeshSpec, jax_names: Sequence[str], by_name: bool) -> Sequence[str] | None:
+    """The JAX mesh axis for each dimension of `spec`: its namesake, or the one in its position. None if neither."""
+    names = spec.names if by_name else jax_names
+    return names if len(names) == len(spec.shape) else None
+
+
 @lru_cache(maxsize=4096)
-def sharding_of(layout: Sharding, mesh: Mesh) -> tuple[NamedSharding, bool] | None:
-    """The layout on `mesh`, and whether an axis that JAX cannot cut so is replicated. None if the meshes differ."""
-    grid = layout.mesh
-    names = grid.names if set(grid.names) <= set(mesh.axis_names) else mesh.axis_names
-    if len(names) != len(grid.shape):
+def jax_sharding(sharding: Sharding, mesh: Mesh) -> Choice | None:
+    """Torch's sharding on `mesh`, with any axis that JAX cannot cut that way replicated. None if the meshes differ."""
+    by_name = set(sharding.mesh.names) <= set(mesh.axis_names)
+    names = _paired_names(sharding.mesh, mesh.axis_names, by_name)
+    if names is None:
         return None
-    spec, uneven = [], False
-    for axis, size in enumerate(layout.shape):
-        order = layout.nesting(axis)
-        if order is None or size % math.prod(mesh.shape[names[dim]] for dim in order):
-            order, uneven = [], True
-        axes = tuple(names[dim] for dim in order)
-        spec.append(axes if len(axes) > 1 else axes[0] if axes else None)
-    while spec and spec[-1] is None:
-        spec.pop()
-    return NamedSharding(mesh, PartitionSpec(*spec)), uneven
+
+    entries = []
+    is_uneven = False
+    for axis, size in enumerate(sharding.shape):
+        dims = sharding.nesting(axis)
+        if dims is None or size % math.prod(mesh.shape[names[dim]] for dim in dims):
+            dims = []
+            is_uneven = True
+        entries.append(spec_entry([names[dim] for dim in dims]))
+    while entries and entries[-1] is None:
+        entries.pop()
+    return Choice(NamedSharding(mesh, PartitionSpec(*entries)), is_uneven)
 
 
-def placements_of(sharding: Any, grid: MeshSpec) -> Placements | None:
-    """The placements that a sharding's spec means on `grid`, or None if the meshes differ."""
+def placements_of(sharding: jax.sharding.Sharding, spec: MeshSpec) -> Placements | None:
+    """The placements that a JAX sharding means on a mesh of ranks, or None if the meshes differ."""
     if not isinstance(sharding, NamedSharding):
         return None
-    theirs = sharding.mesh.axis_names
-    names = grid.names if set(theirs) <= set(grid.names) else theirs
-    if len(names) != len(grid.shape):
+    by_name = set(sharding.mesh.axis_names) <= set(spec.names)
+    names = _paired_names(spec, sharding.mesh.axis_names, by_name)
+    if names is None:
         return None
-    cuts: list[ShardDim | None] = [None] * len(names)
+
+    placements: list[ShardDim | None] = [None] * len(names)
     for axis, entry in enumerate(sharding.spec):
-        order = [names.index(name) for name in ((entry,) if isinstance(entry, str) else entry or ())]
-        for position, dim in enumerate(order):
-            cuts[dim] = ShardDim(axis, math.prod(grid.shape[outer] for outer in order[:position] if outer > dim))
-    return tuple(cuts)
-
-
-def device_mesh(sharding: Any, ranks: dict[int, int]) -> Any:
-    """The DeviceMesh that is equivalent to a sharding's Mesh. `ranks` has each JAX process's rank. Collective."""
-    mesh = getattr(sharding, "mesh", None)
-    if mesh is None or len({device.process_index for device in mesh.devices.flat}) != mesh.size:
-        raise BridgeError(
-            "A DTensor has one device for each rank, and these arrays' mesh does not. Pass mesh= or like=."
-        )
-    members = [ranks[device.process_index] for device in mesh.devices.flat]
-    MeshSpec(tuple(members), mesh.devices.shape, mesh.axis_names).check()
-    if (key := (mesh, dist.group.WORLD)) not in _device_meshes:
-        kind = torch_device(mesh.devices.flat[0]).type
-        _device_meshes[key] = dist.DeviceMesh(
-            kind, torch.tensor(members).view(mesh.devices.shape), mesh_dim_names=mesh.axis_names
-        )
-    return _device_meshes[key]
+        dims = [names.index(name) for name in spec_axes(entry)]
+        for position, dim in enumerate(dims):
+            # Torch splits in the mesh's order, so a later dimension that JAX puts outside this one is a stride.
+            stride = math.prod(spec.shape[outer] for outer in dims[:position] if outer > dim)
+            placements[dim] = ShardDim(axis, stride)
+    return tuple(placements)

@@ -93,6 +93,11 @@ class TorchTensor(LazyTensor):
         self.live = tensor
         self.abstract = tensor.is_meta
 
+    @property
+    def on_accelerator(self) -> bool:
+        """Whether the tensor is anywhere but on the CPU."""
+        return not self.live.is_cpu
+
     def read(self, box: Box, out: np.ndarray) -> None:
         """Fill `out` with a box. Only that box is brought to the host."""
         piece = unwrapped(self.live.detach()[box.slices])

@@ -1,75 +1,102 @@
 """JAX arrays, concrete or abstract, as lazy tensors."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 from bridge.core import dtypes
 from bridge.core.box import Box
 from bridge.core.copy import copy_into
 from bridge.core.distributed import DistributedTensor
 from bridge.core.roles import Role
+from bridge.core.sharding import Holders
 from bridge.core.tensor import AbstractTensor, LazyTensor
 from bridge.core.values import Refused
+from bridge.pytrees.shardings import box_of, describe
 
-_KEY_KINDS = {"fry": "threefry2x32", "rbg": "rbg", "urbg": "unsafe_rbg"}
-
-
-def box_of(index: Sequence[slice], shape: Sequence[int]) -> Box:
-    return Box.of([part.indices(size)[:2] for part, size in zip(index, shape, strict=True)])
-
-
-def describe(sharding: Any) -> str:
-    if isinstance(sharding, NamedSharding):
-        return f"P({', '.join(map(repr, sharding.spec))}) on {'×'.join(map(str, sharding.mesh.axis_sizes))}"
-    return ""
+# A key's dtype names its implementation by a tag, as in "key<fry>".
+_KEY_IMPLS = {"fry": "threefry2x32", "rbg": "rbg", "urbg": "unsafe_rbg"}
 
 
 class _Shard(LazyTensor):
+    """The part of an array that is on one of this process's devices."""
+
     def __init__(self, array: jax.Array) -> None:
         super().__init__(array.shape, array.dtype)
         self.array = array
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        if next(iter(self.array.devices())).platform == "cpu":
-            copy_into(out, np.asarray(self.array)[box.slices])
+        """Copy from the device."""
+        if _is_on_cpu(self.array):
+            data = np.asarray(self.array)[box.slices]
         else:  # JAX would keep a host copy of the whole shard for as long as the array lives
-            copy_into(out, np.asarray(jax.lax.dynamic_slice(self.array, box.start, box.shape)))
+            data = np.asarray(jax.lax.dynamic_slice(self.array, box.start, box.shape))
+        copy_into(out, data)
 
 
 class JaxArray(DistributedTensor):
-    """Its holders are processes, by their JAX index."""
+    """A live `jax.Array`. Its `holders` are JAX's process indices, and not ranks.
+
+    Attributes:
+        array: The array.
+        local: One copy of each shard that this process has.
+    """
 
     def __init__(self, array: jax.Array) -> None:
-        held: dict[Box, dict[int, None]] = {}
-        for device, index in array.sharding.devices_indices_map(array.shape).items():
-            held.setdefault(box_of(index, array.shape), {})[device.process_index] = None
-        self.local = {box_of(shard.index, array.shape): shard.data for shard in reversed(array.addressable_shards)}
-        holders = tuple((box, tuple(processes)) for box, processes in held.items())
-        super().__init__(
-            array.shape, array.dtype, holders, lambda box: _Shard(self.local[box]) if box in self.local else None
-        )
-        self.array, self.is_distributed = array, len(self.local) < len(holders)
+        local = {}
+        for shard in reversed(array.addressable_shards):  # so that the first copy is the one that stays
+            local[box_of(shard.index, array.shape)] = shard.data
+
+        def open_shard(box: Box) -> LazyTensor | None:
+            return _Shard(local[box]) if box in local else None
+
+        super().__init__(array.shape, array.dtype, _holders(array), open_shard)
+        self.array = array
+        self.local = local
+        self.is_distributed = len(local) < len(self.holders)
+
+    @property
+    def on_accelerator(self) -> bool:
+        """Whether the array is on GPUs or TPUs."""
+        return not _is_on_cpu(self.array)
 
 
-def lazy(leaf: Any) -> Any:
-    """A typed PRNG key becomes its data, in the role of a key."""
-    data, role = leaf, Role.TENSOR
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        kind = str(leaf.dtype)[4:-1]
-        role = Role.prng_key(_KEY_KINDS.get(kind, kind))
-        data = (
-            jax.random.key_data(leaf)
-            if isinstance(leaf, jax.Array)
-            else jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
-        )
+def _is_on_cpu(array: jax.Array) -> bool:
+    device = next(iter(array.devices()))  # an array's devices are all of one platform
+    return device.platform == "cpu"
+
+
+def _holders(array: jax.Array) -> Holders:
+    processes_of: dict[Box, list[int]] = {}
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        processes_of.setdefault(box_of(index, array.shape), []).append(device.process_index)
+    return tuple((box, tuple(dict.fromkeys(processes))) for box, processes in processes_of.items())
+
+
+def lazy(leaf: jax.Array | jax.ShapeDtypeStruct) -> LazyTensor | Refused:
+    """The lazy tensor for a leaf of a pytree. A typed PRNG key becomes its data, in the role of a key."""
+    role = _role_of(leaf)
+    data = _key_data(leaf) if role.is_key else leaf
     if dtypes.name_of(data.dtype) not in dtypes.IN_JAX:
         return Refused(f"has the dtype {data.dtype}, which is not supported")
-    if isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, jax.Array) and leaf.is_deleted()):
+    is_concrete = isinstance(leaf, jax.Array)
+    if isinstance(leaf, jax.core.Tracer) or (is_concrete and leaf.is_deleted()):
         return Refused("is a tracer, or an array that was donated or deleted")
-    tensor = JaxArray(data) if isinstance(leaf, jax.Array) else AbstractTensor(data.shape, data.dtype)
-    tensor.live, tensor.role, tensor.sharding = leaf, role, describe(leaf.sharding)
+
+    tensor = JaxArray(data) if is_concrete else AbstractTensor(data.shape, data.dtype)
+    tensor.live = leaf
+    tensor.role = role
+    tensor.sharding = describe(leaf.sharding)
     return tensor
+
+
+def _role_of(leaf: jax.Array | jax.ShapeDtypeStruct) -> Role:
+    if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return Role.TENSOR
+    tag = str(leaf.dtype).removeprefix("key<").removesuffix(">")
+    return Role.prng_key(_KEY_IMPLS.get(tag, tag))
+
+
+def _key_data(key: jax.Array | jax.ShapeDtypeStruct) -> jax.Array | jax.ShapeDtypeStruct:
+    if isinstance(key, jax.Array):
+        return jax.random.key_data(key)
+    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(key.shape, key.dtype))

@@ -1,0 +1,105 @@
+"""Reads JAX shardings, and chooses one for an array that is to be made."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from bridge.core.box import Box, Shape
+from bridge.core.errors import BridgeError, warn
+
+SpecEntry = str | tuple[str, ...] | None  # what a PartitionSpec says of one axis
+
+_MOST_NAMES = 5
+
+
+class Choice(NamedTuple):
+    """The sharding that is chosen for an array.
+
+    Attributes:
+        sharding: None is the default device or, for an array that is computed on the devices, XLA's choice.
+        is_uneven: Whether an axis that should be sharded is replicated, since JAX cannot cut it that way.
+    """
+
+    sharding: Sharding | None
+    is_uneven: bool = False
+
+
+def box_of(index: Sequence[slice], shape: Sequence[int]) -> Box:
+    """The box that a shard's index selects."""
+    return Box.of([part.indices(size)[:2] for part, size in zip(index, shape, strict=True)])
+
+
+def describe(sharding: Sharding | None) -> str:
+    """A sharding in words, as in "P('data', None) on 2×4". Nothing, unless it is over a mesh."""
+    if not isinstance(sharding, NamedSharding):
+        return ""
+    spec = ", ".join(map(repr, sharding.spec))
+    mesh = "×".join(map(str, sharding.mesh.axis_sizes))
+    return f"P({spec}) on {mesh}"
+
+
+def spec_entry(mesh_axes: Sequence[str]) -> SpecEntry:
+    """The entry of a PartitionSpec that shards an axis over these mesh axes, outermost first."""
+    if not mesh_axes:
+        return None
+    return mesh_axes[0] if len(mesh_axes) == 1 else tuple(mesh_axes)
+
+
+def spec_axes(entry: SpecEntry) -> tuple[str, ...]:
+    """The inverse of `spec_entry`."""
+    if entry is None:
+        return ()
+    return (entry,) if isinstance(entry, str) else entry
+
+
+def is_uncommitted(template: object) -> bool:
+    """Whether a leaf of `like` is an array that JAX is free to move between devices."""
+    return isinstance(template, jax.Array) and not template.committed
+
+
+def of_template(name: str, template: object, mesh: Mesh | None) -> Sharding | None:
+    """The sharding of a leaf of `like`, if it has one.
+
+    `eval_shape` gives shardings with no devices. Those come from `mesh`, or else from the current mesh.
+    """
+    if not isinstance(template, jax.Array | jax.ShapeDtypeStruct):
+        return None
+    sharding = template.sharding
+    if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, Mesh):
+        return sharding
+
+    if mesh is None:
+        mesh = jax.sharding.get_mesh()
+    if mesh.empty and not any(sharding.spec):
+        return None
+    names = sharding.mesh.axis_names
+    if mesh.empty or not set(names) <= set(mesh.axis_names):
+        raise BridgeError(f"{name}: like shards it over {names}, with no devices. Pass that mesh as mesh=.")
+    return NamedSharding(mesh, sharding.spec)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    """All of an array on every device of `mesh`."""
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_rows(shape: Shape, mesh: Mesh) -> Choice:
+    """The first axis over the whole mesh, as FSDP shards."""
+    if not shape:
+        return Choice(replicated(mesh))
+    if shape[0] % mesh.size:
+        return Choice(replicated(mesh), is_uneven=True)
+    spec = PartitionSpec(spec_entry(mesh.axis_names))
+    return Choice(NamedSharding(mesh, spec))
+
+
+def warn_uneven(names: Sequence[str]) -> None:
+    """Warn of the arrays whose `Choice` was uneven, if there are any."""
+    if not names:
+        return
+    listing = ", ".join(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        listing += f" and {len(names) - _MOST_NAMES} more"
+    warn(f"JAX cannot shard unevenly, so an axis of these is replicated: {listing}.")
