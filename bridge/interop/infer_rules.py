@@ -1,269 +1,241 @@
 """Rules from the two models themselves: modules are paired by name, and layouts come from their types."""
 
-import re
-from collections.abc import Iterable, Mapping
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from torch import nn
 
 from bridge.core.box import Shape
-from bridge.core.errors import BridgeError, InvalidType, Problems, nearest, warn
+from bridge.core.errors import BridgeError, InvalidType, Problems, warn
 from bridge.core.ranks import Ranks
 from bridge.core.tensor import AbstractTensor
-from bridge.core.tree import is_instance, slashed
+from bridge.core.tree import is_instance
 from bridge.interop import siblings
-from bridge.interop.layers import Counterpart, leaf_for
+from bridge.interop.layer_pairs import LayerPairs
 from bridge.pipeline.source import open_source
 from bridge.planning.preview import preview_model
 from bridge.planning.request import Request
 from bridge.planning.sections import Framework, StateSections, detect_sections, template_shapes
 from bridge.pytorch import names
 from bridge.rules.binding import Matcher
-from bridge.rules.patterns import INDEX, Pattern, numbered, placeholders
-from bridge.rules.statements import Keep, Rule, Rules, Sections, Skip, Tie, collect, of_kind, sections_of
+from bridge.rules.patterns import INDEX, numbered
+from bridge.rules.statements import Keep, Rule, Rules, Sections, Skip, Statement, Tie, collect, of_kind, sections_of
+from bridge.types import RulesLike, Tree
+
+_OUTCOME = "No rules were inferred."
 
 
 def infer_rules(
     torch_module: nn.Module,
-    flax_model: Any,
+    flax_model: Tree,
     *,
     hints: Mapping[str, str] | None = None,
-    rules: Any = (),
+    rules: RulesLike = (),
     transpose_kernel: bool | None = None,
 ) -> Rules:
-    """The rules between two models: modules are paired by name, and layouts come from their types.
+    """Work out the rules between a torch model and its Flax twin.
 
-    Where a shape fits two layouts, and your rules give layers of the same type the other one, a warning names it.
+    Modules are paired by name, and layouts come from their types, never from shapes alone. The known types are Linear,
+    Embedding, Conv and ConvTranspose, the norms, MultiheadAttention and Hugging Face's Conv1D. A bare parameter with
+    the same name on both sides is copied as it is, tied weights get a `Tie`, and NNX's random state gets a `Keep`.
+    Layers that repeat share one rule with a placeholder.
+
+    No weights are read, and neither model is changed. Where a shape fits two layouts, and your rules give layers of
+    the same type the unusual one, a warning says which was taken.
 
     Args:
-        torch_module: The torch model, which may be meta or wrapped.
+        torch_module: The torch model. It may be on the meta device, or wrapped by FSDP, DDP or `torch.compile`.
         flax_model: An NNX module, which may be abstract, or Linen's variables.
-        hints: Renames runs of segments in torch's module names, as in `{"self_attn": "attention", "h.{n}":
-            "block_{n}"}`. A hint that drops its placeholder stacks those layers on axis 0.
-        rules: Your own rules, which win.
-        transpose_kernel: That of Linen's ConvTranspose layers.
+        hints: Renames runs of segments in torch's module names, as in
+            `{"self_attn": "attention", "h.{n}": "block_{n}"}`. A hint that drops its placeholder stacks those layers
+            on axis 0, as `scan` has them.
+        rules: Your own rules. They win, and nothing is inferred for the tensors that they cover.
+        transpose_kernel: The setting of Linen's ConvTranspose layers, which their variables do not show. It is
+            needed only where a layer has as many channels in as out.
 
     Returns:
-        Your own rules, and then the inferred ones.
+        Your own rules, and then the inferred ones. They serve in both directions.
 
     Raises:
-        BridgeError: With every tensor whose rule is not settled.
+        BridgeError: With every tensor, of either model, that has no counterpart, no known layout, or a shape that does
+            not fit. If `torch_module` is not a `torch.nn.Module`, the error is also a `TypeError`.
+
+    Examples:
+        >>> import bridge
+        >>> from flax import nnx
+        >>> from torch import nn
+        >>> theirs = nn.ModuleDict({"proj": nn.Linear(2, 3, bias=False)})
+        >>> ours = nnx.Dict(dense=nnx.Linear(2, 3, use_bias=False, rngs=nnx.Rngs(0)))
+        >>> rules = bridge.infer_rules(theirs, ours, hints={"proj": "dense"})
+        >>> [(rule.torch, rule.jax, rule.layout) for rule in rules]
+        [('proj.weight', 'dense/kernel', 'o i -> i o')]
+        >>> bridge.to_jax(theirs.state_dict(), like=ours, rules=rules).dense.kernel.shape
+        (2, 3)
     """
     if not isinstance(torch_module, nn.Module):
         raise InvalidType(
             f"infer_rules takes layouts from the types of a torch.nn.Module, and got a {type(torch_module).__name__}."
         )
-    own = collect(rules)
+    readings, given = _readings(flax_model, collect(rules))
     errors = []
-    for target, stated in _readings(flax_model, own):
-        pairing = _Pairing(torch_module, flax_model, target, hints or {}, transpose_kernel)
+    for target in readings:
+        pairs = LayerPairs(torch_module, flax_model, target, hints or {}, transpose_kernel)
         try:
-            result, doubts = _infer(torch_module, pairing, target, Rules([*own, *stated]))
+            inferred, doubts = _Inference(torch_module, pairs, target, given).run()
         except BridgeError as error:
             errors.append(error)
             continue
         for doubt in doubts:
             warn(doubt)
-        return result
+        return inferred
     raise errors[0]
 
 
-def _readings(flax_model: Any, own: Rules) -> list[tuple[StateSections, list[Sections]]]:
-    """The ways to read the Flax model, likeliest first, each with the Sections that a plan would need to find it.
+def _readings(flax_model: Tree, given: Rules) -> tuple[list[StateSections], Rules]:
+    """The ways to read the Flax model, likeliest first, and the `given` rules with any Sections that a plan will need.
 
     A key such as "model" or "params" may be a section or the model's own first level.
     """
     tree = open_source(flax_model, Ranks(), "Flax model").tree
-    stated = []
     try:
-        found = detect_sections(tree, Framework.JAX, own)
+        readings = detect_sections(tree, Framework.JAX, given)
     except BridgeError:  # it has several such keys
-        if sections_of(own).model:
+        if sections_of(given).model:
             raise
-        stated = [Sections(model=("", ""))]
-        found = detect_sections(tree, Framework.JAX, Rules([*own, *stated]))
-    if is_instance(flax_model, "flax.nnx", "Module"):
-        found.sort(key=lambda side: (side.collections, len(side.root)))
-    return [(side, stated) for side in found]
+        given = Rules([*given, Sections(model=("", ""))])
+        readings = detect_sections(tree, Framework.JAX, given)
+    if is_instance(flax_model, "flax.nnx", "Module"):  # which is most likely the model itself
+        readings.sort(key=lambda reading: (reading.collections, len(reading.root)))
+    return readings, given
 
 
-def _infer(module: nn.Module, pairing: "_Pairing", target: StateSections, own: Rules) -> tuple[Rules, list[str]]:
-    """The rules for one reading of the Flax model, and what is doubtful about them."""
-    shapes, aliases = names.tensors(module)
-    source = detect_sections(
-        {name: AbstractTensor(shape, np.dtype(np.float32)) for name, shape in shapes.items()}, Framework.TORCH, Rules()
-    )[0]
-    covered = [s for s in own if isinstance(s, Skip | Keep)]
-    matcher, tied = Matcher(of_kind(own, Rule), True, target.collections), {tie.torch for tie in of_kind(own, Tie)}
+class _Inference:
+    """Infers the rules for one reading of the Flax model."""
 
-    found: dict[str, Any] = {}
-    faults: dict[str, str] = {}
-    for name, shape in shapes.items():
-        if not (matcher.takes(name) or name in tied or source.covering(covered, [name])):
+    def __init__(self, module: nn.Module, pairs: LayerPairs, target: StateSections, given: Rules) -> None:
+        self._pairs = pairs
+        self._target = target
+        self._given = given
+        self._shapes, self._originals = names.tensors(module)
+        self._source = _as_source(self._shapes)
+        self._matcher = Matcher(of_kind(given, Rule), True, target.collections)
+        self._aliases = {tie.torch for tie in of_kind(given, Tie)}
+        self._skips_and_keeps = [statement for statement in given if isinstance(statement, Skip | Keep)]
+
+    def run(self) -> tuple[Rules, list[str]]:
+        """The given rules followed by the inferred ones, and warnings of what is doubtful about them."""
+        inferred = self._statements()
+        revised, doubts = siblings.weigh(self._weights(inferred))
+        folded = _folded(inferred | revised, self._shapes, self._target.model)
+        rules = Rules([*self._given, *folded, *self._random_state_keeps()])
+        self._check(rules)
+        return rules, doubts
+
+    def _statements(self) -> dict[str, Statement]:
+        """A statement for each of torch's tensors that the given rules do not cover."""
+        statements: dict[str, Statement] = {}
+        faults: dict[str, str] = {}
+        for name, shape in self._shapes.items():
+            if self._is_covered(name):
+                continue
             try:
-                found[name] = pairing.rule(name, shape)
+                statements[name] = self._pairs.statement_for(name, shape)
             except BridgeError as error:
                 faults[name] = str(error)
-    problems = Problems()
-    for name, fault in faults.items():
-        twins = [
-            other for other in shapes if aliases[other] == aliases[name] and other not in faults and other not in tied
-        ]
-        if twins:
-            found[name] = Tie(name, to=twins[0])
-        else:
-            problems.add(name, fault)
-    problems.raise_any("No rules were inferred.")
 
-    layers = []
-    for name, shape in shapes.items():
-        if isinstance(rule := found.get(name) or matcher.rule_for(name), Rule):
-            is_open = name in found and not pairing.has_stock_layer(rule)
-            layers.append(siblings.Weight(name, shape, pairing.type_of(name), rule, name not in found, is_open))
-    revised, doubts = siblings.weigh(layers)
-    random = [
-        Keep(jax=path, reason="random state") for path in pairing.random_state() if not target.covering(covered, [path])
-    ]
-    result = Rules([*own, *_folded(found | revised, shapes, target.model), *random])
-    _check(source, target, result)
-    return result, doubts
+        problems = Problems()
+        for name, fault in faults.items():
+            twin = self._twin(name, faults)
+            if twin is None:
+                problems.add(name, fault)
+            else:
+                statements[name] = Tie(name, to=twin)
+        problems.raise_any(_OUTCOME)
+        return statements
 
+    def _is_covered(self, name: str) -> bool:
+        if self._matcher.takes(name) or name in self._aliases:
+            return True
+        return self._source.covering(self._skips_and_keeps, [name]) is not None
 
-def _tokens(name: str) -> tuple[str, ...]:
-    """Linen spells a list's item `layers_0`, and NNX `layers/0`."""
-    return tuple(filter(None, re.split(r"[./]|_(?=\d+(?:[./]|$))", name)))
+    def _twin(self, name: str, unpaired: Collection[str]) -> str | None:
+        """Another name of the same tensor, which does have a place in Flax."""
+        for other in self._shapes:
+            is_same = self._originals[other] == self._originals[name]
+            if is_same and other not in unpaired and other not in self._aliases:
+                return other
+        return None
 
+    def _weights(self, inferred: Mapping[str, Statement]) -> list[siblings.Weight]:
+        """Each tensor that has a Rule, be it given or inferred."""
+        weights = []
+        for name, shape in self._shapes.items():
+            is_given = name not in inferred
+            rule = self._matcher.rule_for(name) if is_given else inferred[name]
+            if isinstance(rule, Rule):
+                is_open = not is_given and not self._pairs.has_stock_layer(rule)
+                weights.append(siblings.Weight(name, shape, self._pairs.type_of(name), rule, is_given, is_open))
+        return weights
 
-def _without_lists(tokens: tuple[str, ...]) -> tuple[str, ...]:
-    """Flax's Sequential keeps its items under `layers`, where torch's has only their numbers."""
-    return tuple(
-        token
-        for token, after in zip(tokens, (*tokens[1:], ""), strict=False)
-        if not (token == "layers" and after.isdecimal())
-    )
+    def _random_state_keeps(self) -> list[Keep]:
+        keeps = []
+        for path in self._pairs.random_state():
+            if self._target.covering(self._skips_and_keeps, [path]) is None:
+                keeps.append(Keep(jax=path, reason="random state"))
+        return keeps
 
-
-class _Pairing:
-    def __init__(
-        self,
-        module: nn.Module,
-        flax: Any,
-        target: StateSections,
-        hints: Mapping[str, str],
-        transpose_kernel: bool | None,
-    ) -> None:
-        self._modules, self._transpose_kernel = names.modules(module), transpose_kernel
-        self._hints = [(Pattern(old, ".", {}), new.replace("/", ".")) for old, new in hints.items()]
-        self._nodes: dict[str, Any] = {}
-        if is_instance(flax, "flax.nnx", "Module"):
-            from flax import nnx
-
-            self._nodes = {slashed(path): node for path, node in nnx.iter_graph(flax)}
-        self._below: dict[str, dict[str, Shape]] = {}  # each Flax layer's tensors, at any depth
-        for name, shape in template_shapes(target).items():
-            steps = name.removeprefix("batch_stats/" * target.collections).split("/")
-            for depth in range(len(steps)):
-                self._below.setdefault("/".join(steps[:depth]), {})["/".join(steps[depth:])] = shape
-        self._layers: list[dict[tuple, list[str]]] = [{}, {}]
-        for layer in self._below:
-            for index, key in zip(self._layers, (_tokens(layer), _without_lists(_tokens(layer))), strict=True):
-                index.setdefault(key, []).append(layer)
-
-    def random_state(self) -> list[str]:
-        found = (path for path, node in self._nodes.items() if is_instance(node, "flax.nnx", "RngState"))
-        return list(dict.fromkeys(path.rpartition("/")[0] or path for path in found))
-
-    def type_of(self, name: str) -> type:
-        """The type of the torch layer that has the tensor `name`."""
-        return type(self._modules[name.rpartition(".")[0]])
-
-    def has_stock_layer(self, rule: Rule) -> bool:
-        """Whether `rule` leads to one of NNX's own layers, whose layout is not in doubt."""
-        layer = self._nodes.get(rule.jax.rpartition("/")[0])
-        return type(layer).__module__.startswith("flax.nnx.nn.")
-
-    def _hinted(self, name: str) -> tuple[str, str, list[str]]:
-        """The Flax name for a module; its own name with placeholders where layers are stacked; and those."""
-        steps, at = name.split("."), 0
-        hinted, pattern, stacked = (list[str]() for _ in range(3))
-        while at < len(steps):
-            runs = [(stop, old, new) for stop in range(len(steps), at, -1) for old, new in self._hints]
-            match = next(
-                (
-                    (stop, old, new, values)
-                    for stop, old, new in runs
-                    if (values := old.match(".".join(steps[at:stop]))) is not None
-                ),
-                None,
-            )
-            if match is None:
-                hinted, pattern, at = [*hinted, steps[at]], [*pattern, steps[at]], at + 1
-                continue
-            at, old, new, values = match
-            dropped = [key for key in values if key not in (placeholders(new) if new else {})]
-            hinted += [Pattern(new, ".", {}).format(values)] if new else []
-            pattern.append(old.format(values | {key: f"{{{key}}}" for key in dropped}))
-            stacked += dropped
-        return ".".join(hinted), ".".join(pattern), stacked
-
-    def rule(self, name: str, shape: Shape) -> Rule | Keep:
-        owner, _, leaf = name.rpartition(".")
-        if leaf == "num_batches_tracked":
-            return Keep(torch="*.num_batches_tracked", reason="Flax's BatchNorm does not count")
-        parent, _, last = owner.rpartition(".")
-        if last == "out_proj" and isinstance(self._modules[parent], nn.MultiheadAttention):
-            owner, leaf = parent, f"{last}.{leaf}"
-        hinted, pattern, stacked = self._hinted(owner)
-        exact, loose = self._layers
-        layers = exact.get(_tokens(hinted)) or loose.get(_without_lists(_tokens(hinted)), [])
-        if len(layers) != 1:
-            fault = f"both {layers[0]} and {layers[1]} fit" if layers else "the Flax model has no such layer"
-            raise BridgeError(
-                f"{fault}. Give a hint, a Rule or a Skip.{nearest(hinted.replace('.', '/'), self._below)}"
-            )
-        (layer,) = layers
-        shapes = {path: found[len(stacked) :] for path, found in self._below[layer].items()}
-        node: Any = self._nodes.get(layer)
-        as_gradient = getattr(node, "transpose_kernel", self._transpose_kernel)
-        einsum = node.einsum_str if is_instance(node, "flax.nnx", "Einsum") else None
-        path, layout, options = leaf_for(self._modules[owner], leaf, shape, Counterpart(shapes, as_gradient, einsum))
-        if path.format(part="query") not in shapes:
-            raise BridgeError(
-                f"the Flax layer {layer or '(the root)'} has no {path.format(part='query')}. Give a Rule or a Skip."
-            )
-        if stacked:
-            layout = (layout or "... -> ...").replace("-> ", f"-> {' '.join(stacked)} ")
-        return Rule(".".join(filter(None, [pattern, leaf])), "/".join(filter(None, [layer, path])), layout, **options)
+    def _check(self, rules: Rules) -> None:
+        """Raise unless every shape fits, and every tensor of the Flax model has a source."""
+        made, unfilled, problems = preview_model(self._source, self._target, Request(rules=rules))
+        for name, shape in template_shapes(self._target).items():
+            if name in unfilled:
+                problems.add(name, "the torch model has nothing for it. Give a hint, a Rule or a Keep.")
+            elif name in made and made[name] != shape:
+                problems.add(name, f"Flax has {shape}, and torch's layer gives {made[name]}. Give a Rule for it.")
+        problems.raise_any(_OUTCOME)
 
 
-def _folded(found: Mapping[str, Any], torch_names: Iterable[str], jax_names: Iterable[str]) -> list[Any]:
+def _as_source(shapes: Mapping[str, Shape]) -> StateSections:
+    """A state dict with these shapes, as the planner reads it."""
+    tree = {name: AbstractTensor(shape, np.dtype(np.float32)) for name, shape in shapes.items()}
+    return detect_sections(tree, Framework.TORCH, Rules())[0]
+
+
+def _folded(
+    statements: Mapping[str, Statement], torch_names: Collection[str], jax_names: Collection[str]
+) -> list[Statement]:
     """One rule for a layer that repeats, where a placeholder matches exactly its copies on both sides."""
-    families: dict[str, tuple[Any, dict[str, Any]]] = {}
-    for statement in found.values():
-        general = statement
-        if isinstance(statement, Rule) and INDEX.findall(statement.torch) == INDEX.findall(statement.jax):
-            general = replace(statement, torch=numbered(statement.torch), jax=numbered(statement.jax))
-        families.setdefault(repr(general), (general, {}))[1][repr(statement)] = statement
-    result = []
-    for general, members in families.values():
-        if len(members) > 1:
-            wide, exact = Matcher([general], True), Matcher(list(members.values()), True)
-            sides_agree = all(exact.takes(name) for name in torch_names if wide.takes(name))
-            if sides_agree and all(exact.gives(name) for name in jax_names if wide.gives(name)):
-                result.append(general)
-                continue
-        result += members.values()
-    return result
+    families: dict[str, dict[str, Statement]] = {}  # by the repr of the general form, and then by their own
+    for statement in statements.values():
+        family = families.setdefault(repr(_generalised(statement)), {})
+        family[repr(statement)] = statement
+
+    folded: list[Statement] = []
+    for family in families.values():
+        members = list(family.values())
+        general = _generalised(members[0])
+        rules = [member for member in members if isinstance(member, Rule)]
+        if len(rules) > 1 and isinstance(general, Rule) and _matches_no_more(general, rules, torch_names, jax_names):
+            folded.append(general)
+        else:
+            folded += members
+    return folded
 
 
-def _check(source: StateSections, target: StateSections, rules: Rules) -> None:
-    """Raise unless every shape fits, and every tensor of the Flax model has a source."""
-    made, unfilled, problems = preview_model(source, target, Request(rules=rules))
-    for name, shape in template_shapes(target).items():
-        if made.get(name, shape) != shape:
-            problems.add(name, f"Flax has {shape}, and torch's layer gives {made[name]}. Give a Rule for it.")
-        elif name in unfilled:
-            problems.add(name, "the torch model has nothing for it. Give a hint, a Rule or a Keep.")
-    problems.raise_any("No rules were inferred.")
+def _generalised(statement: Statement) -> Statement:
+    """A Rule with placeholders for its layers' numbers, if both its names have the same ones."""
+    if isinstance(statement, Rule) and INDEX.findall(statement.torch) == INDEX.findall(statement.jax):
+        return replace(statement, torch=numbered(statement.torch), jax=numbered(statement.jax))
+    return statement
+
+
+def _matches_no_more(
+    general: Rule, members: list[Rule], torch_names: Collection[str], jax_names: Collection[str]
+) -> bool:
+    wide, exact = Matcher([general], True), Matcher(members, True)
+    if not all(exact.takes(name) for name in torch_names if wide.takes(name)):
+        return False
+    return all(exact.gives(name) for name in jax_names if wide.gives(name))

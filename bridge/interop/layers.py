@@ -3,15 +3,15 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
 
 from bridge.core.box import Shape
 from bridge.core.errors import BridgeError
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_Convolution: TypeAlias = nn.Conv1d | nn.Conv2d | nn.Conv3d
+_TransposedConvolution: TypeAlias = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 _STATISTICS = {"running_mean": "mean", "running_var": "var"}
 _PARTS = ["query", "key", "value"]
 
@@ -24,15 +24,15 @@ class Leaf(NamedTuple):
     options: Mapping[str, Any] = {}
 
 
-class Counterpart(NamedTuple):
-    """The Flax layer: the shapes below it, and where it is known, how it stores its kernel."""
+class FlaxLayer(NamedTuple):
+    """The shapes below a Flax layer, and where it is known, how the layer stores its kernel."""
 
     shapes: Mapping[str, Shape]
     transpose_kernel: bool | None = None
     einsum: str | None = None  # the equation of an nnx.Einsum
 
 
-def leaf_for(module: nn.Module, name: str, shape: Shape, flax: Counterpart) -> Leaf:
+def leaf_for(module: nn.Module, name: str, shape: Shape, flax: FlaxLayer) -> Leaf:
     """Where the tensor `name` of `module` goes. Raises, with the reason, if its type does not settle that."""
     if isinstance(module, nn.MultiheadAttention):
         return _attention(module, name)
@@ -41,73 +41,106 @@ def leaf_for(module: nn.Module, name: str, shape: Shape, flax: Counterpart) -> L
             "torch's recurrent layers have two biases where Flax's have one, and their sum cannot be undone or trained "
             "alike. Give rules for the weights, and Skip the biases and set them yourself."
         )
-    is_conv1d = type(module).__name__ == "Conv1D" and hasattr(module, "nf")  # Hugging Face's Linear, inputs first
-    if flax.einsum and name in ("weight", "bias") and (is_conv1d or isinstance(module, nn.Linear)):
-        if name == "bias":
-            return _einsum_bias(flax.shapes.get("bias", ()))
-        return _einsum_kernel(flax.einsum, flax.shapes.get("kernel", ()), inputs_first=is_conv1d)
     if isinstance(module, nn.Linear) and name in ("weight", "bias"):
-        return _linear(module, name, flax.shapes.get("kernel", ()))
-    if is_conv1d:
-        return Leaf({"weight": "kernel"}.get(name, name))
-    if name == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return Leaf("embedding")
-    if name == "weight" and isinstance(module, _CONVOLUTIONS + _TRANSPOSED):
-        window = " ".join("dhw"[3 - len(module.kernel_size) :])
-        return (
-            _transposed(module, window, flax)
-            if isinstance(module, _TRANSPOSED)
-            else Leaf("kernel", f"o i {window} -> {window} i o")
-        )
-    if name in _STATISTICS and name not in flax.shapes:
+        return _einsum(name, flax, inputs_first=False) if flax.einsum else _linear(module, name, flax)
+    if _is_conv1d(module):
+        return _conv1d(name, flax)
+    if name == "weight":
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            return Leaf("embedding")
+        if isinstance(module, _TransposedConvolution):
+            return _transposed_convolution(module, flax)
+        if isinstance(module, _Convolution):
+            window = _window(module)
+            return Leaf("kernel", f"o i {window} -> {window} i o")
+    return _by_name(module, name, shape, flax)
+
+
+def _by_name(module: nn.Module, name: str, shape: Shape, flax: FlaxLayer) -> Leaf:
+    """A tensor with no layout: a norm's, or one that Flax has under the same name."""
+    if name in flax.shapes:
+        return Leaf(name)
+    if name in _STATISTICS:
         return Leaf(_STATISTICS[name], options={"collection": "batch_stats"})
-    if name == "weight" and name not in flax.shapes and any("Norm" in kind.__name__ for kind in type(module).__mro__):
+    if name == "weight" and any("Norm" in kind.__name__ for kind in type(module).__mro__):
         return Leaf("scale")
-    if name not in flax.shapes and len(shape) > 1:
+    if len(shape) > 1:
         raise BridgeError(f"{type(module).__name__} is no layer whose layout is known. Give a Rule for it.")
     return Leaf(name)
 
 
-def _linear(module: nn.Linear, name: str, kernel: Shape) -> Leaf:
+def _is_conv1d(module: nn.Module) -> bool:
+    """Whether this is Hugging Face's Linear, whose inputs come first. Its class is not ours to import."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def _conv1d(name: str, flax: FlaxLayer) -> Leaf:
+    if flax.einsum and name in ("weight", "bias"):
+        return _einsum(name, flax, inputs_first=True)
+    return Leaf("kernel" if name == "weight" else name)
+
+
+def _linear(module: nn.Linear, name: str, flax: FlaxLayer) -> Leaf:
     """Flax's general dense layer may have several axes on either side. The inputs always come first."""
-    cut = next((at for at in range(1, len(kernel)) if math.prod(kernel[:at]) == module.in_features), 1)
-    inputs, outputs = ([f"{side}{n}" for n in range(count)] for side, count in (("i", cut), ("o", len(kernel) - cut)))
+    kernel = flax.shapes.get("kernel", ())
     if len(kernel) <= 2:
         return Leaf("kernel", "o i -> i o") if name == "weight" else Leaf("bias")
-    sizes = dict(zip(inputs + outputs, kernel, strict=True))
-    i, o = " ".join(inputs), " ".join(outputs)
+    cuts = (cut for cut in range(1, len(kernel)) if math.prod(kernel[:cut]) == module.in_features)
+    cut = next(cuts, 1)
+    inputs, outputs = _named_axes("i", kernel[:cut]), _named_axes("o", kernel[cut:])
     if name == "bias":
-        return Leaf("bias", f"({o}) -> {o}", {"sizes": {axis: sizes[axis] for axis in outputs}})
-    return Leaf("kernel", f"({o}) ({i}) -> {i} {o}", {"sizes": sizes})
+        return _split_bias(outputs)
+    i, o = " ".join(inputs), " ".join(outputs)
+    return Leaf("kernel", f"({o}) ({i}) -> {i} {o}", {"sizes": inputs | outputs})
+
+
+def _named_axes(letter: str, shape: Shape) -> dict[str, int]:
+    return {f"{letter}{number}": size for number, size in enumerate(shape)}
+
+
+def _split_bias(sizes: dict[str, int]) -> Leaf:
+    axes = " ".join(sizes)
+    return Leaf("bias", f"({axes}) -> {axes}", {"sizes": sizes})
+
+
+def _einsum(name: str, flax: FlaxLayer, inputs_first: bool) -> Leaf:
+    assert flax.einsum
+    if name == "weight":
+        return _einsum_kernel(flax.einsum, flax.shapes.get("kernel", ()), inputs_first)
+    bias = flax.shapes.get("bias", ())  # whatever its shape, the layer reshapes it to the result's axes
+    return Leaf("bias") if len(bias) < 2 else _split_bias(_named_axes("o", bias))
 
 
 def _einsum_kernel(equation: str, kernel: Shape, inputs_first: bool) -> Leaf:
     """Torch's features are the kernel's axes, in the order that the equation's input and its result have them."""
-    given, axes, result = re.split(",|->", re.sub(r"[.\s]", "", equation))
+    letters = re.sub(r"[.\s]", "", equation)
+    given, axes, result = re.split(",|->", letters)
     inputs = [axis for axis in given if axis in axes]
     outputs = [axis for axis in result if axis in axes and axis not in given]
-    if not inputs or not outputs or len(axes) != len(kernel) or sorted(inputs + outputs) != sorted(axes):
+    is_dense = inputs and outputs and sorted(inputs + outputs) == sorted(axes)
+    if not is_dense or len(axes) != len(kernel):
         raise BridgeError(f'the Flax layer\'s equation "{equation}" is not that of a dense layer. Give a Rule for it.')
     if len(kernel) == 2:
         torch = "i o" if inputs_first else "o i"
         flax = "i o" if axes[0] in inputs else "o i"
         return Leaf("kernel", None if torch == flax else f"{torch} -> {flax}")
-    names = {axis: f"i{n}" for n, axis in enumerate(inputs)} | {axis: f"o{n}" for n, axis in enumerate(outputs)}
-    i, o, flax = (" ".join(names[axis] for axis in group) for group in (inputs, outputs, axes))
+
+    names = {axis: f"i{number}" for number, axis in enumerate(inputs)}
+    names |= {axis: f"o{number}" for number, axis in enumerate(outputs)}
+    i = " ".join(names[axis] for axis in inputs)
+    o = " ".join(names[axis] for axis in outputs)
     torch = f"({i}) ({o})" if inputs_first else f"({o}) ({i})"
-    return Leaf("kernel", f"{torch} -> {flax}", {"sizes": dict(zip(flax.split(), kernel, strict=True))})
+    in_flax = [names[axis] for axis in axes]
+    sizes = dict(zip(in_flax, kernel, strict=True))
+    return Leaf("kernel", f"{torch} -> {' '.join(in_flax)}", {"sizes": sizes})
 
 
-def _einsum_bias(bias: Shape) -> Leaf:
-    """Whatever its shape, the layer reshapes it to the result's axes."""
-    if len(bias) < 2:
-        return Leaf("bias")
-    sizes = {f"o{n}": size for n, size in enumerate(bias)}
-    o = " ".join(sizes)
-    return Leaf("bias", f"({o}) -> {o}", {"sizes": sizes})
+def _window(module: _Convolution | _TransposedConvolution) -> str:
+    """The spatial axes: "w", "h w" or "d h w"."""
+    return " ".join("dhw"[-len(module.kernel_size) :])
 
 
-def _transposed(module: Any, window: str, flax: Counterpart) -> Leaf:
+def _transposed_convolution(module: _TransposedConvolution, flax: FlaxLayer) -> Leaf:
     if module.groups != 1:
         raise BridgeError("Flax's ConvTranspose has no groups. Write the layer yourself, and give a Rule for it.")
     as_gradient = flax.transpose_kernel
@@ -117,19 +150,23 @@ def _transposed(module: Any, window: str, flax: Counterpart) -> Leaf:
         raise BridgeError(
             "Linen's variables do not say how this kernel is stored. Pass transpose_kernel as the layer has it."
         )
+    window = _window(module)
     if as_gradient:
         return Leaf("kernel", f"i o {window} -> {window} o i")
     return Leaf("kernel", f"i o {window} -> {window} i o", {"flip": window.split()})
 
 
 def _attention(module: nn.MultiheadAttention, name: str) -> Leaf:
-    heads = {"h": module.num_heads}
+    by_head = {"sizes": {"h": module.num_heads}}
+    by_part_and_head = {"sizes": {"h": module.num_heads, "part": _PARTS}}
     known = {
-        "in_proj_weight": Leaf("{part}/kernel", "(part h d) e -> e h d", {"sizes": heads | {"part": _PARTS}}),
-        "in_proj_bias": Leaf("{part}/bias", "(part h d) -> h d", {"sizes": heads | {"part": _PARTS}}),
-        "out_proj.weight": Leaf("out/kernel", "e (h d) -> h d e", {"sizes": heads}),
+        "in_proj_weight": Leaf("{part}/kernel", "(part h d) e -> e h d", by_part_and_head),
+        "in_proj_bias": Leaf("{part}/bias", "(part h d) -> h d", by_part_and_head),
+        "q_proj_weight": Leaf("query/kernel", "(h d) e -> e h d", by_head),
+        "k_proj_weight": Leaf("key/kernel", "(h d) e -> e h d", by_head),
+        "v_proj_weight": Leaf("value/kernel", "(h d) e -> e h d", by_head),
+        "out_proj.weight": Leaf("out/kernel", "e (h d) -> h d e", by_head),
         "out_proj.bias": Leaf("out/bias"),
-        **{f"{part[0]}_proj_weight": Leaf(f"{part}/kernel", "(h d) e -> e h d", {"sizes": heads}) for part in _PARTS},
     }
     if name not in known:
         raise BridgeError("Flax's attention has no learned key and value biases (add_bias_kv). Give a Rule for it.")

@@ -1,6 +1,8 @@
 """Weighs an inferred layout that no shape can check, as a square matrix's, against the layers of the same type."""
 
+import itertools
 import json
+import string
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +17,8 @@ Order = tuple[int, ...]  # torch's axes, in the order that Flax has them
 
 
 class Weight(NamedTuple):
+    """One of torch's tensors, with the type of its layer and the rule that moves it."""
+
     name: str
     shape: Shape
     layer: type
@@ -23,44 +27,55 @@ class Weight(NamedTuple):
     is_open: bool  # its rule is inferred, and the Flax layer's own type does not confirm it
 
 
+_Sibling = tuple[Weight, Order]
+
+
 def weigh(weights: Sequence[Weight]) -> tuple[dict[str, Rule], list[str]]:
     """The inferred rules that the evidence overturns, by torch's names, and a warning for each kind of doubt."""
-    kinds: dict[tuple[type, int], list[tuple[Weight, Order]]] = {}
+    families: dict[tuple[type, int], list[_Sibling]] = {}
     for weight in weights:
-        if order := _order(weight):
-            kinds.setdefault((weight.layer, len(order)), []).append((weight, order))
+        order = _order(weight)
+        if order:
+            families.setdefault((weight.layer, len(order)), []).append((weight, order))
+
     revised: dict[str, Rule] = {}
     doubts = []
-    for members in kinds.values():
-        given = dict.fromkeys(order for weight, order in members if weight.is_given)
-        inferred = dict.fromkeys(order for weight, order in members if weight.is_open)
-        for usual, other in ((usual, other) for usual in inferred for other in given if usual != other):
-            rules, warnings = _between(members, usual, other)
-            revised |= rules
-            doubts += warnings
+    for family in families.values():
+        inferred = dict.fromkeys(order for weight, order in family if weight.is_open)
+        given = dict.fromkeys(order for weight, order in family if weight.is_given)
+        for usual, other in itertools.product(inferred, given):
+            if usual != other:
+                rules, warnings = _choose(family, usual, other)
+                revised |= rules
+                doubts += warnings
     return revised, doubts
 
 
-def _between(members: Sequence[tuple[Weight, Order]], usual: Order, other: Order) -> tuple[dict[str, Rule], list[str]]:
+def _choose(family: Sequence[_Sibling], usual: Order, other: Order) -> tuple[dict[str, Rule], list[str]]:
     """Settle the weights that fit both orders. They get the `other` only if every shape that can tell says so."""
-
-    def fits_both(weight: Weight) -> bool:
-        return all(weight.shape[one] == weight.shape[two] for one, two in zip(usual, other, strict=True))
-
-    doubtful = [weight for weight, order in members if weight.is_open and order == usual and fits_both(weight)]
+    with_usual = [weight for weight, order in family if order == usual]
+    doubtful = [weight for weight in with_usual if weight.is_open and _fits_both(weight, usual, other)]
     if not doubtful:
         return {}, []
-    telling = {order for weight, order in members if not fits_both(weight)}
-    agreeing = [weight for weight, order in members if weight.is_given and order == usual]
-    witness = next(weight.name for weight, order in members if weight.is_given and order == other)
+    first = doubtful[0]
+    witness = next(weight for weight, order in family if weight.is_given and order == other)
     names = listed(folded_lines(weight.name for weight in doubtful))
-    doubt = f"The shape of {names} fits two layouts, and your rule for {witness} has the one that is unusual"
-    doubt += f" for a {doubtful[0].layer.__name__}."
-    if telling == {other} and not agreeing:
+    doubt = (
+        f"The shape of {names} fits two layouts, and your rule for {witness.name} has the one that is unusual "
+        f"for a {first.layer.__name__}."
+    )
+
+    telling = {order for weight, order in family if not _fits_both(weight, usual, other)}
+    is_usual_given = any(weight.is_given for weight in with_usual)
+    if telling == {other} and not is_usual_given:
         rules = {weight.name: _reordered(weight.rule, other) for weight in doubtful}
-        return rules, [f"{doubt} That one is taken. If it is wrong, give {_spelled(doubtful[0].rule)} or the like."]
-    example = _spelled(_reordered(doubtful[0].rule, other))
+        return rules, [f"{doubt} That one is taken. If it is wrong, give {_spelled(first.rule)} or the like."]
+    example = _spelled(_reordered(first.rule, other))
     return {}, [f"{doubt} The usual one is taken. If it is wrong, give {example} or the like."]
+
+
+def _fits_both(weight: Weight, first: Order, second: Order) -> bool:
+    return [weight.shape[axis] for axis in first] == [weight.shape[axis] for axis in second]
 
 
 def _order(weight: Weight) -> Order | None:
@@ -78,11 +93,14 @@ def _order(weight: Weight) -> Order | None:
 
 
 def _reordered(rule: Rule, order: Order) -> Rule:
-    axes = "abcdefghijklmnopqrstuvwxyz"
+    """`rule`, with a layout that puts the axes in this order. It stacks what it stacked before."""
     stacked = sides_of(rule)[0].own
-    names = [axis for axis in axes if axis not in stacked][: len(order)]
-    return replace(rule, layout=f"{' '.join(names)} -> {' '.join([*stacked, *(names[axis] for axis in order)])}")
+    letters = [letter for letter in string.ascii_lowercase if letter not in stacked]
+    before = letters[: len(order)]
+    after = [*stacked, *(before[axis] for axis in order)]
+    return replace(rule, layout=f"{' '.join(before)} -> {' '.join(after)}")
 
 
 def _spelled(rule: Rule) -> str:
-    return f"Rule({', '.join(json.dumps(text) for text in (rule.torch, rule.jax, rule.layout) if text)})"
+    arguments = [json.dumps(text) for text in (rule.torch, rule.jax, rule.layout) if text]
+    return f"Rule({', '.join(arguments)})"

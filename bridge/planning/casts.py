@@ -33,31 +33,37 @@ class Roles:
 
     @classmethod
     def of(cls, leaves: Mapping[KeyPath, Any], prefix: str, with_moments: bool) -> "Roles":
+        """Find them among a source's `leaves`. Only a cast needs the moments."""
         named = {dotted(_unboxed(path)): leaf for path, leaf in leaves.items()}
-        return cls(moments_among(named) if with_moments else (), scales_among(named), prefix)
+        moments = moments_among(named) if with_moments else set()
+        return cls(moments, scales_among(named), prefix)
 
     def name(self, path: KeyPath) -> str:
+        """The whole dotted name of an entry of the selected source."""
         return self.prefix + dotted(_unboxed(path))
 
 
 def _unboxed(path: KeyPath) -> KeyPath:
-    return path[:-1] if len(path) > 1 and path[-1] == "value" else path
+    is_boxed = len(path) > 1 and path[-1] == "value"
+    return path[:-1] if is_boxed else path
 
 
 class CastPolicy:
     """Tells which tensors of a reading's model `dtype` applies to, and keeps those that the user should hear of."""
 
     def __init__(self, source: StateSections, roles: Roles, has_rules: bool) -> None:
-        self._source, self._roles = source, roles
+        self._source = source
+        self._roles = roles
         self._scales = {scale for scales in roles.scales.values() for scale in scales}
         self._is_known_model = has_rules or bool(source.root) or source.collections
         self._spared_scales: set[str] = set()
         self._spared_scalars: list[str] = []
         self._cast_scalars: list[str] = []
-        self.has_spared = False
+        self.has_spared = False  # whether `applies_to` has said no to any tensor
 
     @cached_property
     def _arrays(self) -> list[KeyPath]:
+        """The source's tensors that are not scalars."""
         return [path for path, leaf in self._source.leaves.items() if isinstance(leaf, LazyTensor) and leaf.shape]
 
     @cached_property
@@ -85,24 +91,23 @@ class CastPolicy:
             return True
         if name in self._roles.moments or (tensor.box.size == 1 and _is_counter(name)):
             return True
-        if tensor.shape or self._is_known_model:
+        if tensor.shape or self._is_known_model or self._layer(path) in self._layers_with_arrays:
             return False
-        if self._layer(path) in self._layers_with_arrays:
-            return False
-        # A torch model's state is one flat dict, so a scalar in a dict with no arrays is no part of it.
-        if (
-            self._source.framework is Framework.TORCH
-            and self._dicts_with_arrays
-            and path[:-1] not in self._dicts_with_arrays
-        ):
+        if self._is_apart_from_model(path):
             self._spared_scalars.append(name)
             return True
         self._cast_scalars.append(name)
         return False
 
+    def _is_apart_from_model(self, path: KeyPath) -> bool:
+        """A torch model's state is one flat dict, so a scalar in a dict with no arrays is no part of it."""
+        if self._source.framework is not Framework.TORCH or not self._dicts_with_arrays:
+            return False
+        return path[:-1] not in self._dicts_with_arrays
+
     def warnings(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, Sequence[KeyPath]]) -> list[str]:
         """What to say of the planned `values`, each of which is made from its `sources`."""
-        notes = self._scale_notes(values, sources) if self._scales else []
+        notes = self._scale_warnings(values, sources) if self._scales else []
         advice = 'Nothing says which entries are the model: put it under the key "model" to settle that.'
         if self._spared_scalars:
             notes.append(f"The scalars {_shown(self._spared_scalars)} may be counters, and were not cast. {advice}")
@@ -110,14 +115,12 @@ class CastPolicy:
             notes.append(f"The scalars {_shown(self._cast_scalars)} were cast, though they may be counters. {advice}")
         return notes
 
-    def _scale_notes(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, Sequence[KeyPath]]) -> list[str]:
-        recast = {
-            self._roles.name(origin)
-            for path, value in values.items()
-            for origin in sources.get(path, ())
-            if isinstance(value, LazyTensor) and _is_recast(self._source.leaves[origin], value)
-        }
-        unscaled = [scale for weight, scales in self._roles.scales.items() if weight in recast for scale in scales]
+    def _scale_warnings(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, Sequence[KeyPath]]) -> list[str]:
+        recast = self._recast(values, sources)
+        unscaled = []
+        for weight, scales in self._roles.scales.items():
+            if weight in recast:
+                unscaled += scales
         rounded = sorted(recast & self._scales)
         spared = sorted(self._spared_scales.difference(unscaled))
         notes = []
@@ -132,9 +135,20 @@ class CastPolicy:
             notes.append(f"Quantised weights stay quantised, and their scales keep their dtype: {_shown(spared)}.")
         return notes
 
+    def _recast(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, Sequence[KeyPath]]) -> set[str]:
+        """The names of the source's tensors that arrive in another floating-point dtype."""
+        names = set()
+        for path, value in values.items():
+            for source in sources.get(path, ()):
+                if _is_recast(self._source.leaves[source], value):
+                    names.add(self._roles.name(source))
+        return names
 
-def _is_recast(before: Any, after: LazyTensor) -> bool:
-    return isinstance(before, LazyTensor) and before.dtype != after.dtype and dtypes.is_float(after.dtype)
+
+def _is_recast(before: Any, after: Any) -> bool:
+    if not (isinstance(before, LazyTensor) and isinstance(after, LazyTensor)):
+        return False
+    return before.dtype != after.dtype and dtypes.is_float(after.dtype)
 
 
 def _is_counter(name: str) -> bool:

@@ -1,8 +1,11 @@
-"""Further trees with the model's names, such as an EMA: plans those that Sections list, and names the others."""
+"""Further trees with the model's names, such as an EMA: plans those that Sections list, and warns of the others.
+
+A copy's *place* is where it lies, spelled as in Sections: "ema", or "ema/module." for keys with that prefix.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from bridge.core.box import Shape
 from bridge.core.tensor import LazyTensor
@@ -10,8 +13,10 @@ from bridge.core.tree import KeyPath, dotted
 from bridge.planning import weights
 from bridge.planning.context import PlanContext
 from bridge.planning.optimizer.torch_form import TorchState
-from bridge.planning.sections import StateSections
+from bridge.planning.sections import StateSections, template_shapes
 from bridge.rules.bound_rules import BoundRule
+
+_UNCONVERTED = "has the model's names, but the rules apply only to the model, so it keeps its old names and layouts."
 
 
 def plan_listed(context: PlanContext) -> None:
@@ -22,7 +27,7 @@ def plan_listed(context: PlanContext) -> None:
         target = context.target.copies.get(places) if context.target else None
         if source is None:
             if not request.undoing and request.selection.takes_all:
-                place = places[0] if context.from_torch else places[1]
+                place = context.source.framework.pick(places)
                 context.builder.warn(f"Sections lists a copy of the model at {place}, and the source has none there.")
         elif target or context.target is None:
             weights.plan_model(context.for_copy(places, source, target), TorchState({}))
@@ -30,54 +35,87 @@ def plan_listed(context: PlanContext) -> None:
 
 def warn_of_unlisted(context: PlanContext, passed: Iterable[KeyPath]) -> None:
     """Say which of the source's entries that the rules `passed` by look like the model that the rules have changed."""
-    source, builder = context.source, context.builder
-    tensors = [path for path in passed if isinstance(source.leaves[path], LazyTensor) and not source.in_optimizer(path)]
-    if context.request.undoing or not tensors:  # an undo takes them back as they came
+    if context.request.undoing:  # which takes them back as they came
         return
-    changed = _source_shapes(move for move in context.model_rules if _rearranges(move) or move.renames)
-    found = _lookalikes(source, tensors, changed)
-    landed = {origin: path for path, origins in builder.sources.items() if path in builder.values for origin in origins}
-    if found:
-        _name_by_names(
-            context, {place: {landed[path] for path in paths if path in landed} for place, paths in found.items()}
-        )
-    named = {path for paths in found.values() for path in paths}
-    _name_by_shapes(context, [path for path in tensors if path in landed and path not in named])
+    source = context.source
+    tensors = [path for path in passed if _is_tensor_outside_optimizer(source, path)]
+    if not tensors:
+        return
+    changed = [rule for rule in context.model_rules if _rearranges(rule) or rule.renames]
+    unlisted = _lookalikes(source, tensors, _source_shapes(changed))
+    destinations = _destinations(context)
+    if unlisted:
+        arrivals = {}
+        for place, paths in unlisted.items():
+            arrivals[place] = {destinations[path] for path in paths if path in destinations}
+        _report_namesakes(context, arrivals)
+    reported = {path for paths in unlisted.values() for path in paths}
+    _warn_of_shapes(context, [path for path in tensors if path in destinations and path not in reported])
 
 
-def _name_by_names(context: PlanContext, arrivals: Mapping[str, set[KeyPath]]) -> None:
+def _is_tensor_outside_optimizer(side: StateSections, path: KeyPath) -> bool:
+    return isinstance(side.leaves[path], LazyTensor) and not side.in_optimizer(path)
+
+
+def _destinations(context: PlanContext) -> dict[KeyPath, KeyPath]:
+    """Where each of the source's entries has gone."""
+    destinations = {}
+    for path, sources in context.builder.sources.items():
+        if path in context.builder.values:
+            destinations.update(dict.fromkeys(sources, path))
+    return destinations
+
+
+def _report_namesakes(context: PlanContext, arrivals: Mapping[str, set[KeyPath]]) -> None:
     """`arrivals` has where the tensors of each copy went, if anywhere. Each message lists all the copies at once."""
-    builder, in_like = context.builder, _lookalikes_in_like(context)
+    builder = context.builder
+    in_like = _lookalikes_in_like(context)
     unfilled = [place for place, paths in in_like.items() if not builder.values.keys() >= set(paths)]
-    partners: dict[str, str | None] = {}  # each copy's place in like
-    for place, paths in arrivals.items():
-        if paths:
-            partners[place] = next((other for other, theirs in in_like.items() if paths.intersection(theirs)), None)
-        elif place in unfilled:
-            partners[place] = place
+    partners = _evident_partners(arrivals, in_like, unfilled)
+
+    # The others are paired in order, which is a guess if there is more than one way to do it.
     spare = [place for place in unfilled if place not in partners.values()]
     unpaired = [place for place in arrivals if place not in partners]
     partners.update(zip(unpaired, spare, strict=False))
-    pairs = {place: other or place for place, other in partners.items()}
-    remedy = f"To convert it too, add {_listing(context, pairs)}"
+    remedy = f"To convert it too, add {_sections_listing(context, partners)}"
     if unpaired and spare and len(unpaired) + len(spare) > 2:
         remedy += ", after checking which copy goes with which"
-    fault = "has the model's names, but the rules apply only to the model, so it keeps its old names and layouts."
+
     for place, partner in partners.items():
         if builder.problems and partner in unfilled:
-            builder.problems.add(place, f"it {fault} {remedy}.")
+            builder.problems.add(place, f"it {_UNCONVERTED} {remedy}.")
         elif context.target and partner is None:
-            builder.warn(f"{place} {fault} {remedy}, and give it the model's new names in like.")
+            builder.warn(f"{place} {_UNCONVERTED} {remedy}, and give it the model's new names in like.")
         elif arrivals[place]:
-            builder.warn(f"{place} {fault} {remedy}.")
+            builder.warn(f"{place} {_UNCONVERTED} {remedy}.")
 
 
-def _rearranges(move: BoundRule) -> bool:
-    return bool(move.layout) or move.changes_values()
+def _evident_partners(
+    arrivals: Mapping[str, set[KeyPath]], in_like: Mapping[str, Sequence[KeyPath]], unfilled: Sequence[str]
+) -> dict[str, str | None]:
+    """Each copy's place in `like`: the one that it went to, or an unfilled one of its own name.
+
+    It is None for a copy that went to entries which do not look like the model.
+    """
+    partners: dict[str, str | None] = {}
+    for place, paths in arrivals.items():
+        if paths:
+            reached = (other for other, theirs in in_like.items() if paths.intersection(theirs))
+            partners[place] = next(reached, None)
+        elif place in unfilled:
+            partners[place] = place
+    return partners
 
 
-def _source_shapes(moves: Iterable[BoundRule]) -> dict[str, Shape]:
-    return {name: shape for move in moves for name, shape in move.source_shapes.items()}
+def _rearranges(rule: BoundRule) -> bool:
+    return bool(rule.layout) or rule.changes_values()
+
+
+def _source_shapes(rules: Iterable[BoundRule]) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {}
+    for rule in rules:
+        shapes.update(rule.source_shapes)
+    return shapes
 
 
 def _lookalikes_in_like(context: PlanContext) -> dict[str, list[KeyPath]]:
@@ -87,55 +125,59 @@ def _lookalikes_in_like(context: PlanContext) -> dict[str, list[KeyPath]]:
     claimed = target.names()
     others = [path for path in target.leaves if path not in claimed]
     free = [path for path in others if not context.skip_or_keep_for(target, [target.name(path)])]
-    return _lookalikes(target, free, weights.template_shapes(target))
+    return _lookalikes(target, free, template_shapes(target))
 
 
 def _lookalikes(side: StateSections, paths: Iterable[KeyPath], shapes: Mapping[str, Shape]) -> dict[str, list[KeyPath]]:
     """The tensors that have one of the model's names and its shape, by the place of the tree that they are in."""
-    found: dict[str, list[KeyPath]] = {}
+    by_place: dict[str, list[KeyPath]] = {}
     for path in paths:
-        leaf = side.leaves[path]
-        if not isinstance(leaf, LazyTensor) or side.in_optimizer(path):
+        if not _is_tensor_outside_optimizer(side, path):
             continue
         for place, name in _splits(side, path):
-            if shapes.get(name) == leaf.shape:
-                found.setdefault(place.removesuffix("/params") if side.collections else place, []).append(path)
+            if shapes.get(name) == side.leaves[path].shape:
+                if side.collections:
+                    place = place.removesuffix("/params")
+                by_place.setdefault(place, []).append(path)
                 break
-    return found
+    return by_place
 
 
 def _splits(side: StateSections, path: KeyPath) -> Iterator[tuple[str, str]]:
-    """Each way to read `path` as a place, spelled as in Sections, and a name there. The longest name comes first."""
+    """Each way to read `path` as a place and a name there. The longest name comes first."""
     keys = [str(key) for key in side.bare(path)]
     for depth, key in enumerate(keys):
-        if depth:
-            yield "/".join(keys[:depth]), side.separator.join(keys[depth:])
+        above, below = keys[:depth], keys[depth + 1 :]
+        if above:
+            yield "/".join(above), side.separator.join([key, *below])
         for dot in re.finditer(r"\.", key):
             prefix, rest = key[: dot.end()], key[dot.end() :]
-            yield "/".join([*keys[:depth], prefix]), side.separator.join([rest, *keys[depth + 1 :]])
+            yield "/".join([*above, prefix]), side.separator.join([rest, *below])
 
 
-def _listing(context: PlanContext, partners: Mapping[str, str]) -> str:
+def _sections_listing(context: PlanContext, partners: Mapping[str, str | None]) -> str:
     """The Sections that list these copies, each with its place in the destination, and those already listed."""
-    copies = []
-    for source, target in partners.items():
+    pairs = [pair for pair in context.sections.copies if context.source.framework.pick(pair) not in partners]
+    for source, partner in partners.items():
+        target = partner or source
         if context.from_torch and context.target is None and not context.stays_flat:
             target = target.removesuffix(".").replace(".", "/")
-        copies.append((source, target) if context.from_torch else (target, source))
-    kept = [pair for pair in context.sections.copies if pair[0 if context.from_torch else 1] not in partners]
-    pairs = [f"({json.dumps(torch)}, {json.dumps(jax)})" for torch, jax in (*kept, *copies)]
-    return f"Sections(copies=[{', '.join(pairs)}])"
+        pairs.append((source, target) if context.from_torch else (target, source))
+    spelled = [f"({json.dumps(torch)}, {json.dumps(jax)})" for torch, jax in pairs]
+    return f"Sections(copies=[{', '.join(spelled)}])"
 
 
-def _name_by_shapes(context: PlanContext, paths: Iterable[KeyPath]) -> None:
+def _warn_of_shapes(context: PlanContext, paths: Iterable[KeyPath]) -> None:
     """Some trainers keep their average as a list, which has the model's shapes and none of its names."""
     rearranged = set(_source_shapes(filter(_rearranges, context.model_rules)).values())
+    if not rearranged:
+        return
     depth = max(len(context.source.root), 1)
     branches: dict[KeyPath, set[Shape]] = {}
     for path in paths:
         branches.setdefault(path[:depth], set()).add(context.source.leaves[path].shape)
     for branch, shapes in branches.items():
-        if rearranged and rearranged <= shapes:
+        if rearranged <= shapes:
             context.builder.warn(
                 f"{dotted(branch)} has the model's shapes under other names, so no rule applies to it and it keeps its "
                 "old layouts. If it is a copy of the model, give it the model's names and list it in Sections' copies."

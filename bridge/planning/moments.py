@@ -18,9 +18,14 @@ _BESIDE_A_COUNT = FIELDS | {"count", "ema"}
 def moments_among(entries: Mapping[str, Any]) -> set[str]:
     """The dotted names of those `entries` that belong to a torch or an Optax optimizer."""
     tree = _Tree(entries)
-    branches = {(*node, key) for node in tree.keys for key in tree.optimizer_keys(node)}
-    inside = (steps for steps in tree.shapes if any(steps[: depth + 1] in branches for depth in range(len(steps))))
-    return {".".join(steps) for steps in inside}
+    branches: set[Steps] = set()
+    for node in tree.keys:
+        branches.update((*node, key) for key in tree.optimizer_keys(node))
+    return {".".join(steps) for steps in tree.shapes if _is_below_any(steps, branches)}
+
+
+def _is_below_any(steps: Steps, branches: set[Steps]) -> bool:
+    return any(steps[: depth + 1] in branches for depth in range(len(steps)))
 
 
 class _Tree:
@@ -56,7 +61,8 @@ class _Tree:
             return True
         fields = keys - scalars
         is_known = keys <= FIELDS - {"v"}
-        is_counted_link = bool(scalars) and len(fields) > 1 and bool(node) and node[-1].isdecimal()
+        is_link_of_chain = bool(node) and node[-1].isdecimal()
+        is_counted_link = is_link_of_chain and bool(scalars) and len(fields) > 1
         if not fields or not (is_known or is_counted_link):
             return False
         return all(self._mirrors_parameters(node, field) for field in fields)
@@ -67,16 +73,21 @@ class _Tree:
         if own in self.shapes:  # the parameters are one array
             at_the_top = [self.shapes.get((key,)) for key in self.keys[()]]
             return len(node) > 1 and self.shapes[own] in at_the_top
-        below = self._below(own)
-        others = (other for other, keys in self.keys.items() if len(other) < len(own) and self.keys[own] <= keys)
-        return any(
-            all(self.shapes.get((*other, *steps)) == shape for steps, shape in below.items())
-            for other in others
-            if other[: len(node)] != node
-        )
+        below = self._shapes_below(own)
+        for other, keys in self.keys.items():
+            is_candidate = len(other) < len(own) and self.keys[own] <= keys and other[: len(node)] != node
+            if is_candidate and self._has_shapes(other, below):
+                return True
+        return False
 
-    def _below(self, node: Steps) -> dict[Steps, Shape]:
+    def _has_shapes(self, node: Steps, shapes: Mapping[Steps, Shape]) -> bool:
+        return all(self.shapes.get((*node, *steps)) == shape for steps, shape in shapes.items())
+
+    def _shapes_below(self, node: Steps) -> dict[Steps, Shape]:
         if node in self.shapes:
             return {(): self.shapes[node]}
-        keys = self.keys.get(node, ())
-        return {(key, *steps): shape for key in keys for steps, shape in self._below((*node, key)).items()}
+        shapes = {}
+        for key in self.keys.get(node, ()):
+            for steps, shape in self._shapes_below((*node, key)).items():
+                shapes[(key, *steps)] = shape
+        return shapes

@@ -16,16 +16,25 @@ _SCALE_WORDS |= {"fp8", "quant", "dequant"}
 def scales_among(entries: Mapping[str, Any]) -> dict[str, list[str]]:
     """The scales of each quantised weight that has any. All go by their dotted names."""
     tensors = {name: leaf for name, leaf in entries.items() if isinstance(leaf, LazyTensor)}
-    layers: dict[str, list[str]] = {}
+    by_parent: dict[str, list[str]] = {}
     for name in filter(_is_scale, tensors):
-        layers.setdefault(name.rpartition(".")[0], []).append(name)
-    found = {}
-    for name, tensor in tensors.items() if layers else ():
-        if _is_quantised(name, tensor):
-            beside = [scale for scale in layers.get(name.rpartition(".")[0], ()) if _belongs(scale, name)]
-            if scales := beside + layers.get(name, []):  # bitsandbytes keeps them below the weight
-                found[name] = scales
-    return found
+        by_parent.setdefault(_parent(name), []).append(name)
+    if not by_parent:
+        return {}
+
+    by_weight = {}
+    for name, tensor in tensors.items():
+        if not _is_quantised(name, tensor):
+            continue
+        beside = [scale for scale in by_parent.get(_parent(name), ()) if _belongs(scale, name)]
+        below = by_parent.get(name, [])  # as bitsandbytes keeps them
+        if beside or below:
+            by_weight[name] = beside + below
+    return by_weight
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _last(name: str) -> str:
@@ -46,5 +55,9 @@ def _is_quantised(name: str, tensor: LazyTensor) -> bool:
 
 
 def _belongs(scale: str, weight: str) -> bool:
+    """Whether a scale in a weight's layer is that weight's: it is named after it, or only with words for scales."""
     stem = _last(weight).removesuffix("_blocks").removesuffix("_packed")
-    return _last(scale).startswith(f"{stem}_") or _SCALE_WORDS.issuperset(_last(scale).lstrip("_").split("_"))
+    if _last(scale).startswith(f"{stem}_"):
+        return True
+    words = _last(scale).lstrip("_").split("_")
+    return _SCALE_WORDS.issuperset(words)

@@ -127,7 +127,7 @@ def test_a_step_count_is_never_stale(never_plans_again):
     like = lazy({"params": params, "opt_state": jax.eval_shape(optax.adam(1e-3).init, params)})
     request = Request(rules=Rules([Rule("weight", "kernel", "o i -> i o")]), like=like)
     plan = UnboundPlan(lazy(trained(1)), request)
-    assert assert_as_fresh(plan, trained(3), request).count == 3
+    assert assert_as_fresh(plan, trained(3), request).tree["opt_state"][0].count.load() == 3
 
     never_plans_again()
     bound = assert_as_fresh(plan, trained(1), request)
