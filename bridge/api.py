@@ -8,16 +8,16 @@ from bridge.core.errors import warn
 from bridge.core.overflow import overflow_notes
 from bridge.core.ranks import Ranks, Reach
 from bridge.pipeline.convert import Conversion
-from bridge.pipeline.destination import format_for, side_of, storable_plan
+from bridge.pipeline.destination import format_for, side_of
 from bridge.pipeline.inspect import summarise
 from bridge.pipeline.plan import Options, plan_for, summarised
 from bridge.pipeline.source import Source, is_path, open_source, ranks_for
+from bridge.pipeline.storable import storable_plan
 from bridge.pipeline.verify import run_verification
 from bridge.planning.result import Planned
 from bridge.planning.selection import Selection
 from bridge.reports.progress import shown
 from bridge.reports.results import Plan, Report, Summary
-from bridge.storage.decompress import release_workspaces
 
 Globs = str | Iterable[str]
 ShowProgress = bool | Callable[[int, int], None] | None
@@ -31,14 +31,16 @@ def _open(
     return opened, None if like is None else open_source(like, ranks, "like"), ranks
 
 
-def _in_memory(planned: Planned, build: Callable[[Any], Any], ranks: Ranks, progress: ShowProgress) -> Any:
+def _in_memory(
+    source: Source, planned: Planned, build: Callable[[Any], Any], ranks: Ranks, progress: ShowProgress
+) -> Any:
     for note in planned.notes:
         warn(note)
     try:
         with shown(progress) as callback:
             result = build(callback)
     finally:
-        release_workspaces()
+        source.release()
     for note in overflow_notes(planned.tensors, ranks):
         warn(note)
     return result
@@ -73,7 +75,7 @@ def to_jax(
     opened, template, ranks = _open(source, like, selection=options.selection)
     planned = ranks.run_checked(lambda: plan_for(opened, "jax", template, options))
     return _in_memory(
-        planned, lambda callback: into_jax(planned, template, mesh, copy, ranks, callback), ranks, progress
+        opened, planned, lambda callback: into_jax(planned, template, mesh, copy, ranks, callback), ranks, progress
     )
 
 
@@ -107,7 +109,9 @@ def to_torch(
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
     opened, template, ranks = _open(source, like, mesh, options.selection)
     planned = ranks.run_checked(lambda: plan_for(opened, "torch", template, options))
-    result = _in_memory(planned, lambda callback: into_torch(planned, mesh, copy, ranks, callback), ranks, progress)
+    result = _in_memory(
+        opened, planned, lambda callback: into_torch(planned, mesh, copy, ranks, callback), ranks, progress
+    )
     if template and not template.checkpoint:
         warn_of_lost_ties(like, result, ranks)
     return result

@@ -159,8 +159,8 @@ def batch(
 ) -> None:
     """Run many conversions, and skip those that are up to date."""
     from bridge.cli.batch import runner
-    from bridge.formats.detect import local_path
     from bridge.reports.progress import shown
+    from bridge.storage.locate import local_path
 
     with session(shared=True, dialect=Dialect.JOB_FILE) as ranks:
         with shown(ranks.rank == 0) as progress:

@@ -1,1 +1,1 @@
-"""The four formats, a reader and a writer each. Nothing here imports torch, JAX or Orbax."""
+"""Checkpoint formats: a reader and a writer each, in a registry. Nothing here imports torch, JAX or Orbax."""

@@ -1,53 +1,42 @@
-"""Hugging Face's conventions: `hf://` sources, and the names of the weights and of the files beside them."""
+"""`hf://` sources: downloads a model's weights, config and tokenizer from the Hugging Face Hub."""
 
 import glob
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatch
-from pathlib import Path
 from typing import NamedTuple
 
 from bridge.core.errors import BridgeError
 from bridge.core.text import listed
-from bridge.formats import shard_index
-from bridge.formats.checkpoint import Folder
+from bridge.formats import pretrained, safetensors, shard_index, torch_file
+from bridge.formats.folder import CheckpointFolder
+from bridge.storage.local import on_disk
+from bridge.storage.store import Location
 
-# The names that `from_pretrained` looks for, in its order. Each may have an index in its place.
-WEIGHTS = (
-    "model.safetensors",
-    "diffusion_pytorch_model.safetensors",
-    "pytorch_model.bin",
-    "diffusion_pytorch_model.bin",
-)
-_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-COMPANIONS = (
-    "*config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*piece*.model",
-    "chat_template.*",
-)
-
-
-def is_companion(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in COMPANIONS)
+_URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:/([^@]+?))?(?:@(.+?))?/?")
+_SUFFIXES = (safetensors.SUFFIX, *torch_file.SUFFIXES)
 
 
 class Download(NamedTuple):
-    """The local copy of what a URL names, and the other files that the Hub has in that folder, if it can be asked."""
+    """The local copy of what a URL names, and all the files that the Hub has in that folder, if it can be asked."""
 
-    path: Path
-    listing: list[str]
+    location: Location
+    remote_files: list[str]
 
 
 class _Address(NamedTuple):
+    """One reading of a URL. `file` is empty if it names a folder."""
+
+    url: str
     repository: str
     revision: str | None
-    path: str
+    subfolder: str
+    file: str
+
+    @property
+    def prefix(self) -> str:
+        """What the names of the subfolder's files begin with."""
+        return f"{self.subfolder}/" if self.subfolder else ""
 
 
 def download(url: str) -> Download:
@@ -55,76 +44,99 @@ def download(url: str) -> Download:
 
     The path is a subfolder, an index or a file.
     """
-    addresses = list(_addresses(url))
+    *guesses, last = _addresses(url)
     try:
         import huggingface_hub  # noqa: F401
     except ImportError as error:
         raise BridgeError(f"{url} needs huggingface_hub. Install it with: pip install huggingface_hub") from error
-    for address in addresses[:-1]:
+    for address in guesses:
         with suppress(BridgeError):
-            return _download(url, address)
-    return _download(url, addresses[-1])
+            return _download(address)
+    return _download(last)
 
 
 def _addresses(url: str) -> Iterator[_Address]:
     """What a URL may mean. A revision can have slashes in it, so where it ends is found by trying."""
-    match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:/([^@]+?))?(?:@(.+?))?/?", url)
+    match = _URL.fullmatch(url)
     if not match or ".." in url.split("/"):
         raise BridgeError(f"{url} does not name a model. Write hf://ORG/NAME, or hf://ORG/NAME@REVISION/PATH.")
     repository, path, revision = match.groups()
     if path or not revision:
-        yield _Address(repository, revision, path or "")
+        yield _address(url, repository, revision, path or "")
         return
     parts = revision.split("/")
     for end in range(len(parts), 0, -1):
-        yield _Address(repository, "/".join(parts[:end]), "/".join(parts[end:]))
+        yield _address(url, repository, "/".join(parts[:end]), "/".join(parts[end:]))
 
 
-def _download(url: str, address: _Address) -> Download:
+def _address(url: str, repository: str, revision: str | None, path: str) -> _Address:
+    if shard_index.is_index(path) or path.endswith(_SUFFIXES):
+        subfolder, _, file = path.rpartition("/")
+        return _Address(url, repository, revision, subfolder, file)
+    return _Address(url, repository, revision, path, "")
+
+
+def _download(address: _Address) -> Download:
+    for patterns in _weight_patterns(address):
+        folder = _fetch(address, [*patterns, *pretrained.COMPANIONS])
+        if not folder.is_folder():
+            continue
+        fetched = [name for pattern in patterns for name in folder.names(pattern)]
+        for index in filter(shard_index.is_index, fetched):
+            _fetch_shards(address, folder / index)
+        if fetched:
+            return Download(folder / address.file, _remote_files(address))
+    raise _no_weights(address)
+
+
+def _weight_patterns(address: _Address) -> list[list[str]]:
+    """The globs of each set of weights to try, in turn."""
+    if address.file:
+        return [[glob.escape(address.file)]]
+    standard = [[weights, f"{weights}.index.json"] for weights in pretrained.WEIGHTS]
+    return [*standard, ["*.safetensors", "*.safetensors.index*.json"]]
+
+
+def _fetch_shards(address: _Address, index: Location) -> None:
+    shards = shard_index.shard_names(index)
+    folder = CheckpointFolder(index.parent)
+    for shard in shards:
+        folder.locate(shard)  # refuses a name that leads out of the folder
+    _fetch(address, [glob.escape(shard) for shard in shards], nested=True)
+
+
+def _fetch(address: _Address, patterns: Sequence[str], nested: bool = False) -> Location:
+    """Download the subfolder's files that fit `patterns`, and return where its local copy is."""
     from huggingface_hub import snapshot_download
 
-    is_file = shard_index.is_index(address.path) or address.path.endswith(_SUFFIXES)
-    subfolder, _, name = address.path.rpartition("/") if is_file else (address.path, "", "")
-    prefix = glob.escape(f"{subfolder}/" if subfolder else "")
-
-    def fetch(patterns: Sequence[str], nested: bool = False) -> Path:
-        allowed = [prefix + pattern for pattern in patterns]
-        try:
-            root = snapshot_download(
-                address.repository,
-                revision=address.revision,
-                allow_patterns=allowed,
-                ignore_patterns=None if nested else f"{prefix}*/*",
-            )
-        except Exception as error:
-            raise BridgeError(f"{url} cannot be downloaded. Check its name and your access: {error}") from error
-        return Path(root, subfolder)
-
-    for weights in [glob.escape(name)] if name else (*WEIGHTS, "*.safetensors"):
-        patterns = (
-            [weights] if name else [weights, f"{weights}.index*.json" if "*" in weights else f"{weights}.index.json"]
+    prefix = glob.escape(address.prefix)
+    try:
+        root = snapshot_download(
+            address.repository,
+            revision=address.revision,
+            allow_patterns=[prefix + pattern for pattern in patterns],
+            ignore_patterns=None if nested else f"{prefix}*/*",
         )
-        folder = fetch([*patterns, *COMPANIONS])
-        if found := [file for pattern in patterns for file in folder.glob(pattern)]:
-            for index in (file for file in found if shard_index.is_index(file.name)):
-                shards = shard_index.shard_names(index)
-                for shard in shards:
-                    Folder(folder).locate(shard)
-                fetch([glob.escape(shard) for shard in shards], nested=True)
-            return Download(folder / name, _listing(address, subfolder))
-    listing = _listing(address, subfolder)
-    if name or not listing:
-        raise BridgeError(f"{url} has no safetensors or pytorch_model.bin weights. Name a file or a subfolder.")
-    others = listed([file for file in listing if file.endswith(_SUFFIXES)] or listing, 10)
-    raise BridgeError(f"{url} has no weights at its top level. Add a file or a subfolder to the URL. It has {others}.")
+    except Exception as error:
+        raise BridgeError(f"{address.url} cannot be downloaded. Check its name and your access: {error}") from error
+    return on_disk(root) / address.subfolder
 
 
-def _listing(address: _Address, subfolder: str) -> list[str]:
+def _remote_files(address: _Address) -> list[str]:
     from huggingface_hub import list_repo_files
 
-    prefix = f"{subfolder}/" if subfolder else ""
     try:
         names = list_repo_files(address.repository, revision=address.revision)
     except Exception:  # offline, where the cached copy is all that there is
         return []
-    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    return [name.removeprefix(address.prefix) for name in names if name.startswith(address.prefix)]
+
+
+def _no_weights(address: _Address) -> BridgeError:
+    url = address.url
+    files = _remote_files(address)
+    if address.file or not files:
+        return BridgeError(f"{url} has no safetensors or pytorch_model.bin weights. Name a file or a subfolder.")
+    weights = [file for file in files if file.endswith(_SUFFIXES)]
+    others = listed(weights or files, 10)
+    return BridgeError(f"{url} has no weights at its top level. Add a file or a subfolder to the URL. It has {others}.")

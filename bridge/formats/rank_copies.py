@@ -13,24 +13,30 @@ _SMALL_BYTES = 16 << 10
 
 
 def agreed(name: str, copies: Sequence[Any]) -> Any:
-    first = copies[0]
-    if len(copies) == 1:
+    """The entry that the ranks' copies stand for, or a refusal. Tensors are compared when they are read."""
+    first, *others = copies
+    if not others:
         return first
-    if refused := refusal_in(list(copies)):
+    refused = refusal_in(list(copies))
+    if refused:
         return refused
     if not isinstance(first, LazyTensor):
-        same = all(same_value(first, other) for other in copies[1:])
-        return first if same else Refused("differs between the ranks")
-    if any(repr(other) != repr(first) for other in copies):
+        if all(same_value(first, other) for other in others):
+            return first
+        return Refused("differs between the ranks")
+    if any(repr(other) != repr(first) for other in others):
         return Refused("has different shapes on different ranks, and nothing says how they fit together")
     return Agreeing(copies, f"{name} differs between the ranks. Leave it out with {excluding(name)}.")
 
 
 def agreed_now(name: str, copies: Sequence[Any]) -> Any:
     """As `agreed`, but a small tensor, such as a random state, is compared at once, so that planning can refuse it."""
-    result = agreed(name, copies)
-    if isinstance(result, Agreeing) and result.nbytes <= _SMALL_BYTES:
-        loaded = [entry_or_fault(copy.load) for copy in copies]
-        if not refusal_in(loaded) and len({array.tobytes() for array in loaded}) > 1:
-            return Refused("differs between the ranks")
-    return result
+    entry = agreed(name, copies)
+    if not isinstance(entry, Agreeing) or entry.nbytes > _SMALL_BYTES:
+        return entry
+    arrays = [entry_or_fault(copy.load) for copy in copies]
+    if refusal_in(arrays):
+        return entry
+    if len({array.tobytes() for array in arrays}) > 1:
+        return Refused("differs between the ranks")
+    return entry

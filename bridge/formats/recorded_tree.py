@@ -25,39 +25,61 @@ def restore(manifest: Manifest, tree: Any, stored: Mapping[str, LazyTensor]) -> 
     """
     if manifest.tree is None:
         return tree
-    own = _unambiguous(tree)
-    unused = dict(stored)
+    return _Restorer(manifest, tree, stored).restore()
 
-    def fetch(name: str, spec: LazyTensor) -> LazyTensor | Refused:
-        unused.pop(name, None)
-        if isinstance(own.get(name), Refused):
-            return own[name]
-        if name not in stored or repr(stored[name]) != repr(spec):
-            return Faulty.of(manifest.mismatch(f"{name} should be {spec!r}, and is {stored.get(name, 'missing')}"))
-        return stored[name]
 
-    with parsing(manifest.where):
-        recorded = codec.decode(manifest.tree[0], fetch)
-    names = _unambiguous(recorded).keys()
+class _Restorer:
+    """Decodes the recorded tree, and checks each leaf against the format's own copy."""
 
-    def checked(path: tuple, leaf: Any) -> Any:
-        if isinstance(leaf, LazyTensor | Refused) or (name := dotted(path)) not in names:
+    def __init__(self, manifest: Manifest, tree: Any, stored: Mapping[str, LazyTensor]) -> None:
+        self._manifest = manifest
+        self._stored = stored
+        self._own_leaves = _unambiguous(tree)
+        self._unused = dict(stored)
+        self._recorded_leaves: dict[str, Any] = {}
+
+    def restore(self) -> Any:
+        """The recorded tree, with a fault in place of each leaf that differs."""
+        with parsing(self._manifest.where):
+            recorded = codec.decode(self._manifest.tree[0], self._tensor)
+        self._recorded_leaves = _unambiguous(recorded)
+        return walk(self._checked_value, recorded)
+
+    def _tensor(self, name: str, spec: LazyTensor) -> LazyTensor | Refused:
+        self._unused.pop(name, None)
+        own = self._own_leaves.get(name)
+        if isinstance(own, Refused):
+            return own
+        if name not in self._stored:
+            return self._fault(f"{name} should be {spec!r}, and is missing")
+        tensor = self._stored[name]
+        if repr(tensor) != repr(spec):
+            return self._fault(f"{name} should be {spec!r}, and is {tensor}")
+        return tensor
+
+    def _checked_value(self, path: tuple, leaf: Any) -> Any:
+        if isinstance(leaf, LazyTensor | Refused):
             return leaf
-        found = own.get(name)
-        if name in unused:  # Orbax stores a number as an array, whose checksum shows an edit
-            found = entry_or_fault(_audited, manifest, name, unused[name])
-        if isinstance(found, Refused):
-            return found
-        if isinstance(found, _PLAIN) and not codec.same_value(found, leaf):
-            return Faulty.of(manifest.mismatch(f"{name} should be {leaf!r:.40}, and is {found!r:.40}"))
+        name = dotted(path)
+        if name not in self._recorded_leaves:
+            return leaf
+        if name in self._unused:  # Orbax stores a number as an array, whose checksum shows an edit
+            if _is_damaged_scalar(self._unused[name]):
+                return self._fault(f"{name} has changed")
+            return leaf
+        own = self._own_leaves.get(name)
+        if isinstance(own, Refused):
+            return own
+        if isinstance(own, _PLAIN) and not codec.same_value(own, leaf):
+            return self._fault(f"{name} should be {leaf!r:.40}, and is {own!r:.40}")
         return leaf
 
-    return walk(checked, recorded)
+    def _fault(self, fault: str) -> Faulty:
+        return Faulty.of(self._manifest.mismatch(fault))
 
 
-def _audited(manifest: Manifest, name: str, scalar: LazyTensor) -> None:
-    if scalar.box.size == 1 and isinstance(entry_or_fault(scalar.load), Faulty):
-        raise manifest.mismatch(f"{name} has changed")
+def _is_damaged_scalar(array: LazyTensor) -> bool:
+    return array.box.size == 1 and isinstance(entry_or_fault(array.load), Faulty)
 
 
 def _unambiguous(tree: Any) -> dict[str, Any]:
@@ -65,7 +87,8 @@ def _unambiguous(tree: Any) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
     shared = set()
     for path, leaf in flatten(tree).items():
-        if (name := dotted(path)) in leaves:
+        name = dotted(path)
+        if name in leaves:
             shared.add(name)
         leaves[name] = leaf
     return {name: leaf for name, leaf in leaves.items() if name not in shared}

@@ -27,7 +27,6 @@ from bridge.planning.result import Planned
 from bridge.planning.selection import Selection, globs
 from bridge.pytorch.tensors import torch_dtype
 from bridge.rules.statements import collect
-from bridge.storage.decompress import release_workspaces
 from bridge.types import Direction, DTypeLike, Globs, LearningRate, PathLike, RulesLike
 
 
@@ -114,11 +113,11 @@ class OrbaxReader(dcp.StorageReader):
     def read_metadata(self) -> dcp.Metadata:
         """Describe the checkpoint as DCP would have stored it, for a planner that builds the state from that."""
         try:
-            tree = self._saved(open_source(self._path, Ranks()))
+            source = open_source(self._path, Ranks())
+            tree = self._saved(source)
+            source.release()
         except BridgeError:  # DCP would bury the cause; `read_data` meets it again, and raises it on every rank
             tree = {}
-        finally:
-            release_workspaces()
 
         entries = _EveryKey()
         paths = {}
@@ -159,15 +158,15 @@ class OrbaxReader(dcp.StorageReader):
         wanted = walk(lambda path, leaf: DROP if is_excluded(path) else leaf, state)
         like = open_source(wanted, ranks, "state")
         like.side = "torch"
+        source = open_source(self._path, ranks, selection=options.selection)
         try:
-            source = open_source(self._path, ranks, selection=options.selection)
             planned = ranks.run_checked(lambda: self._plan(source, like, options))
             warn_on_first_rank(planned.notes, ranks)
             loaded = into_torch(planned, mesh=None, copy=True, ranks=ranks, progress=None, in_place=True)
             _assign(state, loaded, is_excluded)
             warn_on_first_rank(overflow_notes(planned.tensors, ranks), ranks)
         finally:
-            release_workspaces()
+            source.release()
         return finished(None)
 
     def _plan(self, source: Source, like: Source, options: Options) -> Planned:

@@ -12,7 +12,7 @@ from bridge.core.tensor import ChunkedTensor, LazyTensor
 from bridge.core.text import counted, folded_lines, listed
 from bridge.formats.orbax.zarr import AbsentChunk
 from bridge.storage.byte_sources import ByteSource
-from bridge.storage.strided import StridedTensor
+from bridge.storage.strided import StridedTensor, stored_checksum
 from bridge.types import ProgressCallback
 
 
@@ -49,10 +49,10 @@ def audit(tensors: Mapping[str, LazyTensor], progress: ProgressCallback | None) 
     def check(name: str) -> str | None:
         try:
             for piece in _pieces(tensors[name]):
-                if isinstance(piece, StridedTensor) and piece.extent not in seen:
-                    seen.add(piece.extent)
-                    piece.extent.audit()
-                if piece.nbytes and not (isinstance(piece, StridedTensor) and piece.extent.checked):
+                if isinstance(piece, StridedTensor) and piece.byte_source not in seen:
+                    seen.add(piece.byte_source)
+                    piece.byte_source.audit()
+                if piece.nbytes and stored_checksum(piece) is None:
                     result.unchecked.add(name)
         except BridgeError as error:
             return f"{name}: {error}"

@@ -8,11 +8,11 @@ from typing import Any
 from bridge.core.budget import Budget
 from bridge.core.overflow import overflow_notes
 from bridge.core.ranks import Ranks
-from bridge.formats.checkpoint import Writer
+from bridge.formats.writer import Writer
 from bridge.pipeline import write
+from bridge.pipeline.commit import preview_output
 from bridge.pipeline.destination import Destination, side_of
 from bridge.pipeline.live_ranks import align_replicas
-from bridge.pipeline.overwrite import plan_replacement
 from bridge.pipeline.plan import Options, plan_for, summarised
 from bridge.pipeline.source import Source, open_source
 from bridge.reports.results import Plan, Report
@@ -93,16 +93,19 @@ class Prepared:
 
     def checked_plan(self, ranks: Ranks) -> Plan:
         """The plan, with what it would delete. Raises if the destination cannot be written over. Collective."""
-        path = self.destination.path
+        location = self.destination.location
         overwrite = self.conversion.overwrite
-        replacement = ranks.run_on_root(lambda: plan_replacement(path, overwrite, self.writer.outline))
+        replacement = ranks.run_on_root(lambda: preview_output(location, overwrite, self.writer.footprint))
         return replace(self.plan, notes=(*self.plan.notes, *replacement.notes), deletes=replacement.deleted_paths)
 
     def run(self, ranks: Ranks, progress: ProgressCallback | None = None) -> Report:
         """Write the output. Collective."""
-        path = self.destination.path
+        location = self.destination.location
         plan = self.checked_plan(ranks)
-        write.write(self.writer, path, self.conversion.overwrite, ranks, progress, self.replicas_differ)
+        try:
+            write.write(self.writer, location, self.conversion.overwrite, ranks, progress, self.replicas_differ)
+        finally:
+            self.source.release()
         seconds = time.perf_counter() - self.started
         overwrite_notes = plan.notes[len(self.plan.notes) :]
         overflows = overflow_notes(self.writer.tensors, ranks)
@@ -110,7 +113,7 @@ class Prepared:
         return Report(
             ok=True,
             source=self.source.label,
-            destination=str(path),
+            destination=str(location),
             format=plan.format,
             tensors=plan.tensors,
             nbytes=plan.nbytes,

@@ -11,6 +11,7 @@ from bridge.core.tree import dotted, flatten, labels
 from bridge.core.values import Faulty
 from bridge.formats.checkpoint import Checkpoint
 from bridge.planning.selection import Selection
+from bridge.storage.strided import stored_checksum
 
 _LONGEST_VALUE = 40
 _MOST_LINES = 10
@@ -35,7 +36,7 @@ def check_same(checkpoint: Checkpoint, selection: Selection, ranks: Ranks) -> No
 
     if len(set(ranks.run_and_gather(digest))) == 1:
         return
-    (first_path, first), *others = ranks.all_gather((checkpoint.path, own[0]))
+    (first_path, first), *others = ranks.all_gather((str(checkpoint.location), own[0]))
     for rank, (path, other) in zip(ranks.members[1:], others, strict=True):
         if lines := _differences(first, other):
             raise InvalidValue(
@@ -63,14 +64,14 @@ def _identity(checkpoint: Checkpoint, selection: Selection) -> _Identity:
     checksums = {name: crcs for name, crcs in checkpoint.manifest.checksums.items() if selection.takes(name)}
     facts |= {f"the checksum of {name}": _digest(crcs) for name, crcs in checksums.items()}
     if selection.takes_all and not checksums:  # they say more than sizes do, and cost no call for each file
-        files = checkpoint.files - {checkpoint.path.name}  # a copy of a single file may have any name
-        facts |= {f"the file {name}": f"{(checkpoint.folder / name).stat().st_size:,} bytes" for name in files}
+        files = checkpoint.files - {checkpoint.location.name}  # a copy of a single file may have any name
+        facts |= {f"the file {name}": f"{(checkpoint.folder / name).open().size:,} bytes" for name in files}
     return _Identity(facts, len(sound) == len(entries))
 
 
 def _described(leaf: Any) -> str:
     if isinstance(leaf, LazyTensor):
-        crc = getattr(getattr(leaf, "extent", None), "expected", None)  # torch.save's archive has one for each storage
+        crc = stored_checksum(leaf)  # torch.save's archive has one for each storage
         return repr(leaf) if crc is None else f"{leaf!r} with the checksum {crc:08x}"
     if not isinstance(leaf, int | float | str | bytes):
         return type(leaf).__name__  # its repr may show an address or a path

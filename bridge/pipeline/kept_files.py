@@ -5,40 +5,39 @@ import os
 import shutil
 import stat
 from contextlib import suppress
-from functools import reduce
-from operator import and_
 from pathlib import Path
 
 from bridge.core.errors import BridgeError
 from bridge.core.text import listed
-from bridge.formats import detect, orbax
-from bridge.formats.checkpoint import Folder, Outline, files_under
-from bridge.formats.orbax.reader import step_metadata
+from bridge.formats import orbax
+from bridge.formats.folder import CheckpointFolder
+from bridge.formats.orbax.pytree import step_metadata
+from bridge.formats.writer import Footprint
+from bridge.pipeline.checkpoints import read_checkpoint
 from bridge.pipeline.overwrite import Replacement
+from bridge.storage.local import on_disk
 
-_READ, _ENTER = 0o444, 0o111
+_READ = 0o444
+_ENTER = 0o111
 
 
-def inherit(new: Path, replacement: Replacement, outline: Outline) -> None:
+def inherit(new: Path, replacement: Replacement, footprint: Footprint) -> None:
     """Make `new` all that the destination is to be. The destination itself is not changed.
 
     Raises:
         BridgeError: If a file that has to stay is in the way of the new checkpoint.
     """
     old = replacement.path
-    written = set(files_under(new)) if new.is_dir() else set()
-    kept = list(replacement.kept(old))
-    companions = {file.name for file in outline.companions}
+    written = set(on_disk(new).walk()) if new.is_dir() else set()
+    kept = replacement.kept(old)
+    companions = {file.name for file in footprint.companions}
     for name in kept:
         if name in companions:
             (new / name).unlink()
             written.remove(name)
-        elif os.path.lexists(new / name) and not (_is_folder(old / name) and _is_folder(new / name)):
-            raise BridgeError(
-                f"{old} is not overwritten: its {name} is no part of the old checkpoint, and the new one needs that "
-                "name. Move it out, or choose another name."
-            )
-    if outline.items and kept:
+        else:
+            _check_is_free(name, old, new)
+    if footprint.items and kept:
         _keep_step_metadata(old, new)
     _give_permissions(new, written, replacement)
     link_kept(old, new, replacement)
@@ -50,22 +49,34 @@ def inherit(new: Path, replacement: Replacement, outline: Outline) -> None:
 
 def link_kept(old: Path, new: Path, replacement: Replacement) -> None:
     """Give `new` each kept file that it lacks. Links take no space, and leave the old folder whole until the swap."""
-    made = []
+    folders = []
     for name in replacement.kept(old):
         if _is_folder(old / name):
             (new / name).mkdir(exist_ok=True)
-            made.append(name)
+            folders.append(name)
         elif not os.path.lexists(new / name):
             try:
                 os.link(old / name, new / name, follow_symlinks=False)
             except OSError:  # a file system with no hard links, or another user's file
                 shutil.copy2(old / name, new / name, follow_symlinks=False)
-    for name in reversed(made):
+    for name in reversed(folders):
         _copy_folder_status(old / name, new / name)
 
 
 def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
+
+
+def _check_is_free(name: str, old: Path, new: Path) -> None:
+    """Raise unless the kept `name` has room in `new`. Two folders of one name are merged."""
+    if not os.path.lexists(new / name):
+        return
+    if _is_folder(old / name) and _is_folder(new / name):
+        return
+    raise BridgeError(
+        f"{old} is not overwritten: its {name} is no part of the old checkpoint, and the new one needs that "
+        "name. Move it out, or choose another name."
+    )
 
 
 def _copy_folder_status(old: Path, new: Path) -> None:
@@ -88,36 +99,54 @@ def _give_permissions(new: Path, written: set[str], replacement: Replacement) ->
     statuses = [(old / name).stat() for name in replacement.deleted if (old / name).exists()]
     if not statuses:
         return
-    mode = reduce(and_, (stat.S_IMODE(status.st_mode) for status in statuses))
+    mode = _shared_mode(statuses)
     if old.is_dir() and not new.is_dir():
-        entering = old.stat().st_mode & _ENTER
-        mode &= entering | entering << 1 | entering << 2
-    for file in [new / name for name in written] if new.is_dir() else [new]:
+        can_enter = old.stat().st_mode & _ENTER
+        mode &= can_enter | can_enter << 1 | can_enter << 2  # only for those who could enter the folder
+
+    files = [new / name for name in written] if new.is_dir() else [new]
+    for file in files:
         _copy_owner(statuses[0], file)
         with suppress(PermissionError):  # a file system with no permissions
             file.chmod(mode)
-    with suppress(PermissionError):
-        if new.is_dir() and not old.is_dir():
-            new.chmod(mode | (mode & _READ) >> 2 | stat.S_IRWXU)
-    for folder in {Path(name).parts[0] for name in written if "/" in name}:
+
+    if new.is_dir() and not old.is_dir():
+        readers_enter = (mode & _READ) >> 2
+        with suppress(PermissionError):
+            new.chmod(mode | readers_enter | stat.S_IRWXU)
+    subfolders = {name.partition("/")[0] for name in written if "/" in name}
+    for folder in subfolders:
         if _is_folder(old / folder):
             _copy_folder_status(old / folder, new / folder)
 
 
+def _shared_mode(statuses: list[os.stat_result]) -> int:
+    """The permissions that all these files give."""
+    mode = 0o7777
+    for status in statuses:
+        mode &= status.st_mode
+    return mode
+
+
 def _keep_step_metadata(old: Path, new: Path) -> None:
     """Orbax finds a step's items, metrics and custom metadata in one file, which must go on listing those that stay."""
-    before, metadata = step_metadata(Folder(old)), step_metadata(Folder(new))
-    if isinstance(handlers := before.get("item_handlers"), dict):
-        staying = {item: handler for item, handler in handlers.items() if (old / item).is_dir()}
-        metadata["item_handlers"] = staying | metadata["item_handlers"]
-        metadata |= {field: before[field] for field in ("metrics", "custom_metadata") if field in before}
-        (new / orbax.STEP).write_text(json.dumps(metadata))
+    before = step_metadata(CheckpointFolder(on_disk(old)))
+    metadata = step_metadata(CheckpointFolder(on_disk(new)))
+    handlers = before.get("item_handlers")
+    if not isinstance(handlers, dict):
+        return
+    staying = {item: handler for item, handler in handlers.items() if (old / item).is_dir()}
+    metadata["item_handlers"] = staying | metadata["item_handlers"]
+    for field in ("metrics", "custom_metadata"):
+        if field in before:
+            metadata[field] = before[field]
+    (new / orbax.STEP).write_text(json.dumps(metadata))
 
 
 def _check_reads_as_written(new: Path, written: set[str], replacement: Replacement, kept: list[str]) -> None:
     """A file that stays, such as the rest of an older save, could be read in place of the new checkpoint."""
     with suppress(BridgeError):
-        if written <= detect.read(new).files:
+        if written <= read_checkpoint(on_disk(new)).files:
             return
     raise BridgeError(
         f"{replacement.path} is not overwritten: it also holds {listed(kept)}, and the new checkpoint could not be "

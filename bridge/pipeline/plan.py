@@ -9,6 +9,7 @@ from bridge.core.errors import InvalidValue, nearest
 from bridge.core.remedies import option
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import dotted, flatten
+from bridge.formats import registry
 from bridge.pipeline.source import Source
 from bridge.planning import undo
 from bridge.planning.planner import make_plan
@@ -22,7 +23,6 @@ from bridge.reports.results import Plan
 from bridge.rules.statements import Rules, as_data, collect
 from bridge.types import ByteSize, DTypeLike, LearningRate
 
-FORMATS = ("orbax", "dcp", "safetensors", "torch")
 _DIRECTIONS = {"to_jax": Direction.TO_JAX, "to_torch": Direction.TO_TORCH}
 
 
@@ -75,7 +75,7 @@ def checked_options(options: Options, to: str | None, max_memory: ByteSize) -> O
     """Raise now for any value that is wrong whatever the source."""
     parse_size(max_memory)
     if to is not None:
-        one_of("to", to, FORMATS)
+        one_of("to", to, registry.names())
     if options.dtype is not None:
         dtypes.parse_float(options.dtype)
     options.stated_direction()

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,13 @@ from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.text import listed
 from bridge.core.tree import children, flatten, is_instance, labels, walk
 from bridge.core.values import Refused, raise_faults
+from bridge.formats import registry
 from bridge.formats.checkpoint import Checkpoint
-from bridge.formats.detect import open_checkpoint
+from bridge.pipeline.checkpoints import open_checkpoint
 from bridge.pipeline.identity import check_same
 from bridge.planning.selection import Selection
 from bridge.rules.statements import Rules, named_sizes
+from bridge.storage.store import Location
 
 
 @dataclass
@@ -52,9 +53,14 @@ class Source:
         return self.checkpoint.notes if self.checkpoint else ()
 
     @property
-    def folder(self) -> Path | None:
+    def folder(self) -> Location | None:
         """The folder that holds its files, if it has any."""
         return self.checkpoint.folder if self.checkpoint else None
+
+    def release(self) -> None:
+        """Close the streams and temporary files that reading has left open. It stays readable."""
+        if self.checkpoint:
+            self.checkpoint.release()
 
     def config(self, rules: Rules) -> dict[str, int]:
         """The sizes in a Hugging Face config.json beside the weights. It is read only if a rule names a size."""
@@ -62,7 +68,7 @@ class Source:
         if not wanted or self.folder is None or not (file := self.folder / "config.json").is_file():
             return {}
         try:
-            config = json.loads(file.read_bytes())
+            config = json.loads(file.open().take())
         except ValueError as error:
             raise BridgeError(
                 f"{file} is not valid JSON: {error}. The rules look there for {listed(wanted)}. Correct it, or give "
@@ -133,7 +139,7 @@ def open_source(given: Any, ranks: Ranks, what: str = "source", selection: Selec
         raise_faults(checkpoint.tree)
     else:
         check_same(checkpoint, selection or Selection(), ranks)
-    return Source(checkpoint.tree, "jax" if checkpoint.format == "orbax" else "torch", checkpoint, given)
+    return Source(checkpoint.tree, registry.named(checkpoint.format).side, checkpoint, given)
 
 
 def _open_state(given: Any, ranks: Ranks, what: str) -> Source:

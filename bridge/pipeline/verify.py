@@ -13,18 +13,17 @@ from bridge.core.tree import dotted, flatten
 from bridge.core.values import Refused, raise_faults
 from bridge.formats.checkpoint import Checkpoint
 from bridge.pipeline.audit import absent_chunk_notes, audit
-from bridge.pipeline.destination import storable, storable_plan
 from bridge.pipeline.differences import Pairs, by_name, differences, pair_up
 from bridge.pipeline.live_ranks import check_processes
 from bridge.pipeline.plan import Options, plan_for
 from bridge.pipeline.source import Source, is_path, open_source, ranks_for
+from bridge.pipeline.storable import storable, storable_plan
 from bridge.planning.builder import has_value
 from bridge.planning.provenance import Provenance
 from bridge.planning.result import Planned
 from bridge.planning.selection import Selection
 from bridge.reports.results import Report
 from bridge.rules.statements import from_data
-from bridge.storage.decompress import release_workspaces
 from bridge.types import ProgressCallback
 
 
@@ -54,7 +53,9 @@ def run_verification(
         else:
             raise InvalidValue("A state in memory has no checksums. Give a path, or a second state to compare it with.")
     finally:
-        release_workspaces()
+        source.release()
+        if other:
+            other.release()
     subject = other or source
     return Report(
         ok=not findings.faults,
@@ -79,7 +80,7 @@ def _check_stored(checkpoint: Checkpoint, selection: Selection, progress: Progre
     selected = set(_tensors(tree))
     stored = {name: t for name, t in checkpoint.stored.items() if name not in left_out or t in selected}
     result = audit(stored, progress)
-    notes = [*checkpoint.notes, *idle_globs, *absent_chunk_notes(stored, str(checkpoint.path))]
+    notes = [*checkpoint.notes, *idle_globs, *absent_chunk_notes(stored, str(checkpoint.location))]
     if result.unchecked:
         count = counted(len(result.unchecked), "tensor")
         notes.append(f"No checksums are stored for {count}, so a flipped bit there would not show.")

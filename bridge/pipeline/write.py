@@ -17,17 +17,17 @@ from bridge.core.errors import BridgeError
 from bridge.core.meter import Meter
 from bridge.core.ranks import Ranks
 from bridge.core.tensor import roots
-from bridge.formats.checkpoint import Receipt, Writer
-from bridge.pipeline.staging import Staging
+from bridge.formats.writer import Receipt, Writer
+from bridge.pipeline.commit import PendingOutput, begin_output
 from bridge.pipeline.work_shares import Share, share_out
-from bridge.storage.decompress import release_workspaces
+from bridge.storage.store import Location
 from bridge.types import ProgressCallback
 
 _ROUND_BYTES = 1 << 30  # ranks compare notes this often, so that one's failure stops the others promptly
 
 
 @contextmanager
-def _writing_to(destination: Path) -> Iterator[None]:
+def _writing_to(destination: Location) -> Iterator[None]:
     """Turn the system's errors into one that names the destination and the remedy."""
     try:
         yield
@@ -40,7 +40,7 @@ def _writing_to(destination: Path) -> Iterator[None]:
 
 def write(
     writer: Writer,
-    destination: Path,
+    destination: Location,
     overwrite: bool,
     ranks: Ranks,
     progress: ProgressCallback | None,
@@ -62,18 +62,17 @@ def write(
     writer.shared = ranks.size > 1
     output = _Output(writer, destination, ranks)
     try:
-        staged, shares = ranks.run_on_root(lambda: output.begin(overwrite, plain_on_first))
+        staged, scratch, shares = ranks.run_on_root(lambda: output.begin(overwrite, plain_on_first))
         share = shares[ranks.rank]
-        ranks.run_checked(lambda: output.write_spills(staged, share))
+        ranks.run_checked(lambda: output.write_spills(scratch, share))
         receipts = output.write_blocks(staged, share, progress)
         receipts_by_rank = ranks.all_gather(receipts)
         ranks.run_on_root(lambda: output.commit(receipts_by_rank))
     finally:
-        release_workspaces()
         output.close()
 
 
-def _check_ranks_agree(writer: Writer, destination: Path, ranks: Ranks) -> None:
+def _check_ranks_agree(writer: Writer, destination: Location, ranks: Ranks) -> None:
     facts = {"the destination": str(destination), "the format": type(writer).__name__}
     tensors = {name: f"{tensor!r} in blocks of {writer.shapes[name]}" for name, tensor in writer.tensors.items()}
     ranks.agree(tensors | facts)
@@ -82,24 +81,24 @@ def _check_ranks_agree(writer: Writer, destination: Path, ranks: Ranks) -> None:
 class _Output:
     """The steps of writing one output, as one rank takes them. Only the first rank begins and commits it."""
 
-    def __init__(self, writer: Writer, destination: Path, ranks: Ranks) -> None:
+    def __init__(self, writer: Writer, destination: Location, ranks: Ranks) -> None:
         self._writer = writer
         self._destination = destination
         self._ranks = ranks
         self._blocks = blocks_of(writer.tensors, writer.shapes)
         self._nbytes = sum(block.nbytes for block in self._blocks)
-        self._staging: Staging | None = None
+        self._pending: PendingOutput | None = None
 
-    def begin(self, overwrite: bool, plain_on_first: bool) -> tuple[Path, list[Share]]:
-        """Create the staged output, and return its place and every rank's share of the blocks."""
+    def begin(self, overwrite: bool, plain_on_first: bool) -> tuple[Location, Path, list[Share]]:
+        """Create the staged output, and return its place, a folder for spills, and every rank's share of the blocks."""
         with _writing_to(self._destination):
-            self._staging = Staging(self._destination, overwrite, self._nbytes, self._writer.outline)
-            self._writer.prepare(self._staging.path)
-        return self._staging.path, share_out(self._blocks, self._ranks.members, plain_on_first)
+            self._pending = begin_output(self._destination, overwrite, self._nbytes, self._writer.footprint)
+            self._writer.prepare(self._pending.location)
+        shares = share_out(self._blocks, self._ranks.members, plain_on_first)
+        return self._pending.location, self._pending.scratch, shares
 
-    def write_spills(self, staged: Path, share: Share) -> None:
+    def write_spills(self, folder: Path, share: Share) -> None:
         """Leave in files the parts of this rank's shards that other ranks' blocks need."""
-        folder = staged.parent
         with _writing_to(self._destination):
             if not folder.is_dir():
                 raise BridgeError(f"This rank cannot see {folder}. The destination must be on a shared file system.")
@@ -116,7 +115,7 @@ class _Output:
         spills = [source.spills for source in sources if isinstance(source, DistributedTensor)]
         return list(dict.fromkeys(spills))
 
-    def write_blocks(self, staged: Path, share: Share, progress: ProgressCallback | None) -> list[Receipt]:
+    def write_blocks(self, staged: Location, share: Share, progress: ProgressCallback | None) -> list[Receipt]:
         """Write this rank's blocks, in rounds after each of which the ranks hear of any failure. Collective."""
         blocks = [self._blocks[number] for number in sorted(share.blocks)]
         meter = Meter(progress, sum(block.nbytes for block in blocks))
@@ -130,7 +129,7 @@ class _Output:
             receipts += self._ranks.run_checked(partial(self._write_round, staged, blocks[start:stop], meter))
         return receipts
 
-    def _write_round(self, staged: Path, blocks: Sequence[Block], meter: Meter) -> list[Receipt]:
+    def _write_round(self, staged: Location, blocks: Sequence[Block], meter: Meter) -> list[Receipt]:
         def write_block(block: Block) -> Receipt:
             receipt = self._writer.write(staged, self._ranks.rank, block, block.load())
             meter.add(block.nbytes)
@@ -141,17 +140,17 @@ class _Output:
 
     def commit(self, receipts_by_rank: Sequence[Sequence[Receipt]]) -> None:
         """Write the metadata, and move the output into place."""
-        assert self._staging is not None
+        assert self._pending is not None
         by_name: dict[str, list[Receipt]] = {name: [] for name in self._writer.tensors}
         for receipt in sorted(itertools.chain(*receipts_by_rank), key=attrgetter("box")):
             by_name[receipt.name].append(receipt)
         with _writing_to(self._destination):
-            self._writer.finish(self._staging.path, by_name)
-            self._staging.commit()
+            self._writer.finish(self._pending.location, by_name)
+            self._pending.commit()
             self.close()
 
     def close(self) -> None:
-        """Remove the staging folder, if this rank has one."""
-        staging, self._staging = self._staging, None
-        if staging is not None:
-            staging.close()
+        """Remove what is left of the pending output, if this rank holds it."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.close()

@@ -17,50 +17,85 @@ _MOST_RUNS = 1 << 15
 
 
 class StridedTensor(LazyTensor):
-    """`offset` and `strides` count elements, as in torch."""
+    """A tensor that is stored in a byte source. `offset` and `strides` count elements, as in torch."""
 
     def __init__(
-        self, extent: ByteSource, shape: Sequence[int], dtype: np.dtype, strides: Shape | None = None, offset: int = 0
+        self,
+        byte_source: ByteSource,
+        shape: Sequence[int],
+        dtype: np.dtype,
+        strides: Shape | None = None,
+        offset: int = 0,
     ) -> None:
         super().__init__(shape, dtype)
-        strides = c_strides(self.shape) if strides is None else strides
-        self.extent, self._offset = extent, offset * dtype.itemsize
+        if strides is None:
+            strides = c_strides(self.shape)
+        self.byte_source = byte_source
+        self._offset = offset * dtype.itemsize
         if not all(type(number) is int and number >= 0 for number in (offset, *strides)):
-            raise Damaged(extent.name, "a tensor has impossible strides")
+            raise Damaged(byte_source.name, "a tensor has impossible strides")
         self._strides = tuple(stride * dtype.itemsize for stride in strides)
-        last = self._offset + sum((size - 1) * stride for size, stride in zip(self.shape, self._strides, strict=True))
-        if self.nbytes and last + dtype.itemsize > extent.size:
-            raise Damaged(extent.name, f"{extent.size:,} bytes are too few for a {self!r} tensor")
+        last = self._byte_at([size - 1 for size in self.shape])
+        if self.nbytes and last + dtype.itemsize > byte_source.size:
+            raise Damaged(byte_source.name, f"{byte_source.size:,} bytes are too few for a {self!r} tensor")
 
     @property
     def order(self) -> Shape:
+        """The axes from the longest stride to the shortest."""
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -self._strides[axis]))
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        shape, strides = box.shape, self._strides
-        outer = [axis for axis in self.order if shape[axis] > 1]
-        run = self.dtype.itemsize
-        while outer and strides[outer[-1]] <= run + _GAP_BYTES:
-            axis = outer.pop()
-            run += (shape[axis] - 1) * strides[axis]
-        count = math.prod(shape[axis] for axis in outer)
+        """Fill `out` in as few runs as the strides allow, and with no copy if it is laid out as they are."""
+        shape = box.shape
+        order = self.order
+        outer_axes, run_bytes = self._runs(shape, order)
+        counts = [shape[axis] for axis in outer_axes]
+        run_count = math.prod(counts)
 
-        # How the runs lie in memory, once they are read back to back.
-        packed = dict(enumerate(strides)) | dict(zip(outer, c_strides([shape[a] for a in outer], run), strict=True))
-        direct = out.transpose(self.order).flags.c_contiguous and all(
-            size == 1 or out.strides[axis] == packed[axis] for axis, size in enumerate(shape)
-        )
-        excess = max(count / _MOST_RUNS, 0 if direct else count * run / SCRATCH_BYTES)
+        # The strides that the runs have once they are read back to back.
+        packed = list(self._strides)
+        for axis, stride in zip(outer_axes, c_strides(counts, run_bytes), strict=True):
+            packed[axis] = stride
+        in_order = out.transpose(order)
+        is_direct = in_order.flags.c_contiguous and _has_strides(out, packed)
+
+        excess = run_count / _MOST_RUNS
+        if not is_direct:
+            excess = max(excess, run_count * run_bytes / SCRATCH_BYTES)
         if excess > 1:
             for piece in self.pieces(box, int(out.nbytes / excess)):
                 self.read(piece, out[piece.within(box).slices])
             return
 
-        first = self._offset + sum(low * stride for low, stride in zip(box.start, strides, strict=True))
-        starts = offsets(first, [shape[axis] for axis in outer], [strides[axis] for axis in outer])
-        if direct:
-            self.extent.read(starts, raw(out.transpose(self.order)))
+        outer_strides = [self._strides[axis] for axis in outer_axes]
+        starts = offsets(self._byte_at(box.start), counts, outer_strides)
+        if is_direct:
+            self.byte_source.read(starts, raw(in_order))
         else:
-            scratch = np.empty(count * run, np.uint8)
-            self.extent.read(starts, scratch.data)
-            copy_into(out, np.ndarray(shape, self.dtype, scratch, 0, list(packed.values())))
+            scratch = np.empty(run_count * run_bytes, np.uint8)
+            self.byte_source.read(starts, scratch.data)
+            copy_into(out, np.ndarray(shape, self.dtype, scratch, 0, packed))
+
+    def _byte_at(self, index: Sequence[int]) -> int:
+        return self._offset + sum(at * stride for at, stride in zip(index, self._strides, strict=True))
+
+    def _runs(self, shape: Shape, order: Shape) -> tuple[list[int], int]:
+        """The axes along which a box of this shape falls into separate runs, and the length of each run."""
+        outer_axes = [axis for axis in order if shape[axis] > 1]
+        run_bytes = self.dtype.itemsize
+        while outer_axes and self._strides[outer_axes[-1]] <= run_bytes + _GAP_BYTES:
+            axis = outer_axes.pop()
+            run_bytes += (shape[axis] - 1) * self._strides[axis]
+        return outer_axes, run_bytes
+
+
+def stored_checksum(tensor: LazyTensor) -> int | None:
+    """The CRC-32 of the bytes that hold `tensor`, if it is one stored array and has one."""
+    if isinstance(tensor, StridedTensor):
+        return tensor.byte_source.checksum
+    return None
+
+
+def _has_strides(array: np.ndarray, strides: Sequence[int]) -> bool:
+    axes = zip(array.shape, array.strides, strides, strict=True)
+    return all(size == 1 or actual == wanted for size, actual, wanted in axes)

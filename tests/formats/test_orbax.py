@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import bridge
-from bridge.storage import byte_sources
+from bridge.storage import local
 from tests.support import stock
 
 
@@ -151,15 +151,15 @@ def test_an_unfinished_save_is_refused(tmp_path):
 def test_each_device_gets_its_shard_and_each_byte_is_read_once(format, spec, tmp_path, monkeypatch):
     state = {"block": {"w": stock.noise((64, 4096))}}
     source = stock.save(state, tmp_path / f"in{stock.SUFFIXES[format]}", format)
-    read, original = [], byte_sources.pread
-    monkeypatch.setattr(byte_sources, "pread", lambda fd, at, out: read.append(len(out)) or original(fd, at, out))
+    read, original = [], local.pread
+    monkeypatch.setattr(local, "pread", lambda fd, at, out: read.append(len(out)) or original(fd, at, out))
     result = bridge.to_jax(
         source, like={"block": {"w": jax.ShapeDtypeStruct((64, 4096), "float32", sharding=sharded(*spec))}}
     )
     array = result["block"]["w"]
     assert array.sharding == sharded(*spec) and len(array.addressable_shards) == 8
     assert all(stock.same_bits(shard.data, state["block"]["w"][shard.index]) for shard in array.addressable_shards)
-    assert sum(read) < 1.2 * array.nbytes
+    assert array.nbytes <= sum(read) < 1.2 * array.nbytes
 
 
 def test_a_mesh_shards_rows_and_warns_of_what_it_cannot(tmp_path):

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 import bridge
-from bridge.formats import safetensors as ours
+from bridge.formats.safetensors import writer as ours
 from tests.support import stock
 
 STATE = {

@@ -16,7 +16,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import bridge
 from bridge import Rule
-from bridge.storage import byte_sources
+from bridge.storage import local
 from examples import tiny_flax, tiny_torch
 from tests.pytorch.test_gather import shard
 from tests.support import ranks, stock, training
@@ -98,11 +98,12 @@ def _across_processes(folder):
     # Files: written by every rank with JAX running, and read by each process only for its shards.
     large = stock.noise((256, 1024))
     bridge.convert({"w": shard(large, grid, Shard(0), Shard(0))}, folder / "torch")
-    read, original = [], byte_sources.pread
-    byte_sources.pread = lambda fd, at, out: read.append(len(out)) or original(fd, at, out)
+    read, original = [], local.pread
+    local.pread = lambda fd, at, out: read.append(len(out)) or original(fd, at, out)
     like = {"w": jax.ShapeDtypeStruct(large.shape, "float32", sharding=NamedSharding(mesh, P(None, ("dp", "tp"))))}
     result = bridge.to_jax(folder / "torch", like=like)
-    assert holds(result["w"], large) and sum(read) < 1.1 * large.nbytes / size
+    assert holds(result["w"], large)
+    assert large.nbytes / size <= sum(read) < 1.1 * large.nbytes / size
     bridge.convert(result, folder / "jax.pt")
     return stock.same_bits(torch.load(folder / "jax.pt")["w"], large)
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import bridge
 from bridge import Rule
-from bridge.storage import byte_sources
+from bridge.storage import local
 from tests.support import LONG, stock
 
 
@@ -101,8 +101,8 @@ def test_scale_and_offset_are_marked_and_move_the_moments():
 def test_no_source_byte_is_read_much_more_than_once(format, tmp_path, monkeypatch):
     state = {f"l.{n}.q": stock.noise((512, 768), seed=n) for n in range(3)}
     bridge.convert(state, tmp_path / "in", to="dcp", max_memory="32MiB")
-    read, original = [], byte_sources.pread
-    monkeypatch.setattr(byte_sources, "pread", lambda fd, at, out: read.append(len(out)) or original(fd, at, out))
+    read, original = [], local.pread
+    monkeypatch.setattr(local, "pread", lambda fd, at, out: read.append(len(out)) or original(fd, at, out))
     rule = Rule("l.{n}.q", "q", "(h d two) e -> e n h (two d)", {"h": 4, "two": 2})
     report = bridge.convert(tmp_path / "in", tmp_path / "out", to=format, rules=[rule], max_memory="16MiB")
-    assert sum(read) < 1.1 * report.nbytes
+    assert report.nbytes <= sum(read) < 1.1 * report.nbytes

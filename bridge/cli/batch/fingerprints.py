@@ -9,13 +9,15 @@ from typing import Any
 
 from bridge.core.errors import BridgeError
 from bridge.core.values import raise_faults
-from bridge.formats import detect, shard_index
-from bridge.formats.checkpoint import Checkpoint, Folder
-from bridge.formats.detect import open_checkpoint
+from bridge.formats import shard_index
+from bridge.formats.checkpoint import Checkpoint
+from bridge.formats.folder import CheckpointFolder
 from bridge.formats.manifest import Manifest
 from bridge.formats.safetensors import COPIED
+from bridge.pipeline.checkpoints import open_checkpoint, read_checkpoint
 from bridge.pipeline.convert import Conversion
 from bridge.rules.statements import as_data
+from bridge.storage.local import disk_path, on_disk
 
 NOTE = "batch"  # in bridge.json's notes: a hash of the options, and of the files' names, sizes and times
 DETAIL = "batch_detail"  # a hash that also shows a change which kept a file's size and time
@@ -61,7 +63,9 @@ def _inputs(job: Conversion) -> Iterator[Path]:
             yield path.with_name("config.json")
         if shard_index.is_index(path.name):
             with suppress(BridgeError):
-                yield from map(Folder(path.parent).locate, shard_index.shard_names(path))
+                folder = CheckpointFolder(on_disk(path.parent))
+                for name in shard_index.shard_names(on_disk(path)):
+                    yield disk_path(folder.locate(name))
 
 
 def _files_through_links(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -91,7 +95,7 @@ def export_at(destination: Path, item: str | Sequence[str] = ()) -> Checkpoint |
     """The whole output that a batch made at `destination`, if there is one. `item` is its name within a step."""
     is_item = isinstance(item, str) and (destination / item).is_dir()
     with suppress(BridgeError):
-        export = detect.read(destination / str(item) if is_item else destination)
+        export = read_checkpoint(on_disk(destination / str(item) if is_item else destination))
         raise_faults(export.tree)
         if NOTE in export.manifest.notes:
             return export
@@ -118,10 +122,10 @@ def is_ours(destination: Path, item: str | Sequence[str] = ()) -> bool:
         return is_ours(destination / item)
     if destination.is_file():
         with suppress(BridgeError):
-            return NOTE in detect.read(destination).manifest.notes
+            return NOTE in read_checkpoint(on_disk(destination)).manifest.notes
     for folder in (destination, *(destination.glob("*/") if destination.name.isdecimal() else ())):
         with suppress(BridgeError):
-            if NOTE in Manifest.parse(Folder(folder)[Manifest.FILE].take(), folder).notes:
+            if NOTE in Manifest.parse(CheckpointFolder(on_disk(folder))[Manifest.FILE].take(), folder).notes:
                 return True
     return False
 
@@ -142,4 +146,4 @@ def is_stand_in(export: Checkpoint, source: Checkpoint) -> bool:
     if SOURCES not in export.manifest.notes or not has_lost_files(export, source):
         return False
     made = export.path.stat().st_mtime_ns
-    return all((source.folder / name).stat().st_ctime_ns <= made for name in source.files)
+    return all(disk_path(source.folder / name).stat().st_ctime_ns <= made for name in source.files)

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from bridge.cli.batch import fingerprints
 from bridge.core.errors import BridgeError, NotACheckpoint
-from bridge.formats import detect
+from bridge.pipeline.checkpoints import read_checkpoint
 from bridge.pipeline.staging import MARK
+from bridge.storage.local import on_disk
+from bridge.storage.locate import local_path
 
 PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 # What trainers and download tools call a save until it is complete, or while they delete it.
@@ -44,7 +46,7 @@ def _may_be_a_checkpoint(path: Path) -> bool:
         return False
     with suppress(BridgeError):
         try:
-            detect.read(path)
+            read_checkpoint(on_disk(path))
         except NotACheckpoint:
             return False
     return True
@@ -52,7 +54,7 @@ def _may_be_a_checkpoint(path: Path) -> bool:
 
 def as_glob(template: str, base: Path) -> str:
     """A glob for every destination that a job's template can give."""
-    pattern = "*".join(map(glob.escape, PLACEHOLDER.split(str(detect.local_path(template)))[::2]))
+    pattern = "*".join(map(glob.escape, PLACEHOLDER.split(str(local_path(template)))[::2]))
     return os.path.normpath(os.path.join(glob.escape(str(base)), pattern))
 
 

@@ -10,12 +10,12 @@ from pydantic import ConfigDict, StrictInt
 
 from bridge.cli.batch import glob_sources
 from bridge.core.errors import BridgeError, Problems, nearest
-from bridge.formats.detect import local_path
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.plan import Options, checked_options
 from bridge.rules.presets import preset
 from bridge.rules.statements import Rules, collect
 from bridge.rules.toml_files import Table, read_toml, tables, validated
+from bridge.storage.locate import local_path
 
 
 class Settings(Table):

@@ -1,5 +1,6 @@
 """PyTorch Distributed Checkpoint: a pickled `.metadata`, and `.distcp` files of torch.save items."""
 
+NAME = "dcp"
 METADATA = ".metadata"
 CLASSES = "torch.distributed.checkpoint.metadata"
 STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"

@@ -4,10 +4,15 @@ These modules speak the stored format, which Orbax keeps stable, and do not impo
 fraction of a second, needs no JAX back end or event loop, and lets any number of ranks write one checkpoint.
 """
 
+NAME = "orbax"
 TREE = "_METADATA"
 STEP = "_CHECKPOINT_METADATA"
 COMMITTED = "commit_success.txt"
 SHARDINGS = "_sharding"
 ARRAYS = "array_metadatas"
-SEQUENCE_KEY, DICT_KEY = 1, 2
+TEMPORARY = ".orbax-checkpoint-tmp"  # in the name of a folder that is still being written
+BOOKKEEPING = ("metrics", "descriptor")  # a CheckpointManager's own folders in a step
+ITEMS = "items"  # in the notes of a step's own bridge.json: the top-level keys that became items
+SEQUENCE_KEY = 1
+DICT_KEY = 2
 EMPTY: dict[str, object] = {"None": None, "Dict": {}, "List": [], "Tuple": ()}

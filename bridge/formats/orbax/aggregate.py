@@ -15,15 +15,18 @@ from bridge.storage.byte_sources import ByteSource
 FILE = "checkpoint"
 _PLACEHOLDER = "PLACEHOLDER://"
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # msgpack extension codes
+# msgpack's first bytes: of a map that is not empty, with the length of its header, and of text.
+_MAP_HEADER_BYTES = {**dict.fromkeys(range(0x81, 0x90), 1), 0xDE: 3, 0xDF: 5}
+_TEXT = (*range(0xA0, 0xC0), 0xD9, 0xDA)
 
 
 def is_aggregate(file: ByteSource) -> bool:
     """Whether it begins as a msgpack map with a key of text does."""
-    head = file.take(0, min(file.size, 6))
-    if len(head) < 2:
+    head = file.head(6)
+    if not head or head[0] not in _MAP_HEADER_BYTES:
         return False
-    key_at = 1 if 0x81 <= head[0] <= 0x8F else {0xDE: 3, 0xDF: 5}.get(head[0], len(head))
-    return key_at < len(head) and (0xA0 <= head[key_at] <= 0xBF or head[key_at] in (0xD9, 0xDA))
+    key_start = _MAP_HEADER_BYTES[head[0]]
+    return key_start < len(head) and head[key_start] in _TEXT
 
 
 def read(file: ByteSource, array: Callable[[str], Any]) -> Any:
@@ -35,8 +38,9 @@ def read(file: ByteSource, array: Callable[[str], Any]) -> Any:
         )
 
     def opened(_: tuple, leaf: Any) -> Any:
-        is_placeholder = isinstance(leaf, str) and leaf.startswith(_PLACEHOLDER)
-        return array(leaf.removeprefix(_PLACEHOLDER)) if is_placeholder else leaf
+        if isinstance(leaf, str) and leaf.startswith(_PLACEHOLDER):
+            return array(leaf.removeprefix(_PLACEHOLDER))
+        return leaf
 
     with parsing(file.name, undecodable=(ValueError,)):
         tree = _unpacked(file.take())

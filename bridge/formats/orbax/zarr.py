@@ -2,12 +2,15 @@
 
 TensorStore would unpack a whole chunk for every read, and Orbax makes a device's whole shard one chunk. Reading the
 chunks here is what keeps memory bounded whatever their size.
+
+Zarr's own "shard" is a stored value that holds several chunks and their index. Here it is called a bundle.
 """
 
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,9 +21,8 @@ from bridge.core.box import Box, Shape, c_strides
 from bridge.core.errors import Damaged, parsing
 from bridge.core.tensor import ChunkedTensor, LazyTensor, NumpyTensor, filled
 from bridge.core.values import Refused
-from bridge.formats.checkpoint import read_json
+from bridge.formats.folder import CheckpointFolder, read_json
 from bridge.formats.manifest import Manifest
-from bridge.formats.orbax.stores import Store
 from bridge.storage.byte_sources import ByteSource, Checked, Window
 from bridge.storage.decompress import unzstd
 from bridge.storage.strided import StridedTensor
@@ -39,33 +41,206 @@ class AbsentChunk(NumpyTensor):
         super().__init__(filled(shape, dtype).array)
 
 
-class _Grid(NamedTuple):
+@dataclass(frozen=True)
+class Group:
+    """The arrays of one pytree.
+
+    Attributes:
+        folder: The pytree's folder.
+        get: Finds the value of a key, in a file or in a database.
+        manifest: Has the chunks' checksums, if we wrote them.
+        is_sparse: Whether a chunk of zeros may be absent, as in old checkpoints.
+    """
+
+    folder: CheckpointFolder
+    get: Callable[[str], ByteSource | None]
+    manifest: Manifest
+    is_sparse: bool
+
+
+class _Spec(NamedTuple):
+    """What an array's metadata says, in either version."""
+
     shape: Shape
     dtype: str
     chunk: Shape
     codecs: list[str]
-    shard: Shape | None = None  # chunks that share a stored value, which ends in their index
+    bundle: Shape | None = None
     prefix: str = ""
     separator: str = "."
 
 
-def _version_2(spec: dict[str, Any]) -> _Grid:
-    codecs = [codec["id"] for codec in (*(spec["filters"] or ()), spec["compressor"]) if codec]
-    codecs += ["Fortran order"] * (spec["order"] != "C")
-    grid = _Grid(tuple(spec["shape"]), spec["dtype"], tuple(spec["chunks"]), codecs)
-    return grid._replace(separator=spec.get("dimension_separator", "."))
+def key_prefix(name: str) -> str:
+    """What an array's keys begin with, as TensorStore forms it."""
+    if not name:
+        return ""
+    return name.removesuffix("/") + "/"
 
 
-def _version_3(spec: dict[str, Any]) -> _Grid:
-    chunk, shard, codecs = tuple(spec["chunk_grid"]["configuration"]["chunk_shape"]), None, spec["codecs"]
-    if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
+def chunk_key(name: str, position: Sequence[int], prefix: str = "", separator: str = ".") -> str:
+    """The key of the value at this position of an array's grid."""
+    parts = [str(index) for index in position]
+    if prefix:
+        parts.insert(0, prefix)
+    return key_prefix(name) + (separator.join(parts) or "0")
+
+
+def grid_position(box: Box, cell: Shape) -> Shape:
+    """Which cell of a regular grid `box` starts in."""
+    return tuple(low // step for low, step in zip(box.start, cell, strict=True))
+
+
+def array_metadata(tensor: LazyTensor, chunk: Shape) -> bytes:
+    """A `.zarray` with no compression, so that a chunk's file is its bytes."""
+    spec = {
+        "zarr_format": 2,
+        "shape": tensor.shape,
+        "chunks": chunk,
+        "dtype": _CODES[dtypes.name_of(tensor.dtype)],
+        "order": "C",
+        "compressor": None,
+        "filters": None,
+        "fill_value": None,
+    }
+    return json.dumps(spec).encode()
+
+
+def read(group: Group, name: str) -> LazyTensor | Refused:
+    """Open an array. Every value is looked up, and none is read."""
+    with parsing(f"{name} in {group.folder.location}"):
+        spec = _read_spec(group, name)
+        if spec.dtype not in _NAMES or spec.codecs not in ([], ["zstd"]):
+            encoding = " and ".join([str(spec.dtype), *spec.codecs])
+            return Refused(f"is stored as {encoding}, which is not supported")
+        chunks = _Chunks(group, name, spec)
+    starts = [box.start for box in chunks.boxes]
+    sizes = [box.shape for box in chunks.boxes]
+    chunked = ChunkedTensor(spec.shape, chunks.dtype, starts, sizes, chunks.open)
+    chunked.sharding = chunked.describe("chunk")
+    chunked.in_order = bool(spec.codecs)
+    return chunked
+
+
+def _read_spec(group: Group, name: str) -> _Spec:
+    for file, parse in ((".zarray", _version_2), ("zarr.json", _version_3)):
+        metadata = group.get(key_prefix(name) + file)
+        if metadata:
+            return parse(read_json(metadata))
+    raise Damaged(group.folder.location, f"the array {name} is missing")
+
+
+def _version_2(metadata: dict[str, Any]) -> _Spec:
+    filters = metadata["filters"] or ()
+    codecs = [codec["id"] for codec in (*filters, metadata["compressor"]) if codec]
+    if metadata["order"] != "C":
+        codecs.append("Fortran order")
+    separator = metadata.get("dimension_separator", ".")
+    return _Spec(tuple(metadata["shape"]), metadata["dtype"], tuple(metadata["chunks"]), codecs, separator=separator)
+
+
+def _version_3(metadata: dict[str, Any]) -> _Spec:
+    chunk = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+    codecs = metadata["codecs"]
+    bundle = None
+    if _is_bundled(codecs):
         inner = codecs[0]["configuration"]
-        index = [codec["name"] for codec in inner["index_codecs"]], inner.get("index_location", "end")
-        if index == (["bytes", "crc32c"], "end"):
-            chunk, shard, codecs = tuple(inner["chunk_shape"]), chunk, inner["codecs"]
-    names = [c["name"] for c in codecs if c["name"] != "bytes" or c.get("configuration", {}).get("endian") == "big"]
-    separator = spec["chunk_key_encoding"].get("configuration", {}).get("separator", "/")
-    return _Grid(tuple(spec["shape"]), spec["data_type"], chunk, names, shard, "c", separator)
+        bundle = chunk
+        chunk = tuple(inner["chunk_shape"])
+        codecs = inner["codecs"]
+    names = [codec["name"] for codec in codecs if not _is_native_bytes(codec)]
+    separator = metadata["chunk_key_encoding"].get("configuration", {}).get("separator", "/")
+    return _Spec(tuple(metadata["shape"]), metadata["data_type"], chunk, names, bundle, "c", separator)
+
+
+def _is_bundled(codecs: list[dict[str, Any]]) -> bool:
+    """Whether the chunks are in bundles that end in a plain index with a checksum."""
+    if [codec["name"] for codec in codecs] != ["sharding_indexed"]:
+        return False
+    inner = codecs[0]["configuration"]
+    index_codecs = [codec["name"] for codec in inner["index_codecs"]]
+    return index_codecs == ["bytes", "crc32c"] and inner.get("index_location", "end") == "end"
+
+
+def _is_native_bytes(codec: dict[str, Any]) -> bool:
+    return codec["name"] == "bytes" and codec.get("configuration", {}).get("endian") != "big"
+
+
+class _Chunks:
+    """Opens the chunks of one array when they are needed."""
+
+    def __init__(self, group: Group, name: str, spec: _Spec) -> None:
+        self._group = group
+        self._name = name
+        self._spec = spec
+        self._where = group.folder.location
+        self.dtype = dtypes.by_name(_NAMES[spec.dtype])
+        whole = LazyTensor(spec.shape, self.dtype).box  # a lazy tensor checks its shape
+        self._chunk_bytes = LazyTensor(spec.chunk, self.dtype).nbytes
+        self._check_grid()
+        self._cell = spec.chunk if spec.bundle is None else spec.bundle  # what one stored value covers
+        positions = (grid_position(box, self._cell) for box in whole.tiles(self._cell))
+        self._values = {position: self._find(position) for position in positions}
+        self._indexes: dict[ByteSource, np.ndarray] = {}
+        self.boxes = list(whole.tiles(spec.chunk))
+
+    def open(self, row: int) -> LazyTensor:
+        """The chunk in this row of `boxes`."""
+        box = self.boxes[row]
+        manifest = self._group.manifest
+        data = self._stored(box)
+        if data is None:
+            if not self._group.is_sparse:
+                raise Damaged(self._where, f"a chunk of {self._name} is missing")
+            return AbsentChunk(box.shape, self.dtype)
+        if self._spec.codecs:
+            data = unzstd(data, self._chunk_bytes, self._group.folder.workspaces, owner=self)
+        crc = manifest.checksum(self._name, row)
+        if crc is not None:
+            data = Checked(data, crc, box.size * self.dtype.itemsize, manifest.mismatch)
+        return StridedTensor(data, box.shape, self.dtype, c_strides(self._spec.chunk))
+
+    def _check_grid(self) -> None:
+        spec = self._spec
+        counts = [-(-size // step) for size, step in zip(spec.shape, spec.chunk, strict=True)]
+        if math.prod(counts) > limits.ENTRIES:
+            raise Damaged(self._where, f"{self._name} claims more than {limits.ENTRIES:,} chunks")
+        if spec.bundle and any(size % step for size, step in zip(spec.bundle, spec.chunk, strict=True)):
+            raise Damaged(self._where, f"the chunks of {self._name} do not divide its shards")
+
+    def _find(self, position: Shape) -> ByteSource | None:
+        spec = self._spec
+        value = self._group.get(chunk_key(self._name, position, spec.prefix, spec.separator))
+        if value is None:
+            if not self._group.is_sparse:
+                raise Damaged(self._where, f"the chunk {position} of {self._name} is missing")
+            return None
+        is_raw_chunk = spec.bundle is None and not spec.codecs
+        if is_raw_chunk and value.size != self._chunk_bytes:
+            raise Damaged(value.name, f"it has {value.size:,} bytes, and should have {self._chunk_bytes:,}")
+        return value
+
+    def _stored(self, box: Box) -> ByteSource | None:
+        """A chunk's bytes as they are stored, or None if it is absent."""
+        value = self._values[grid_position(box, self._cell)]
+        if value is None or self._spec.bundle is None:
+            return value
+        axes = zip(box.start, self._cell, self._spec.chunk, strict=True)
+        within = tuple(low % bundle // chunk for low, bundle, chunk in axes)
+        offset, length = self._index(value)[within].tolist()
+        if offset == length == _ABSENT:
+            return None
+        return Window(value, offset, length)
+
+    def _index(self, bundle: ByteSource) -> np.ndarray:
+        """The offset and the length of each chunk in a bundle."""
+        if bundle not in self._indexes:
+            counts = [size // step for size, step in zip(self._cell, self._spec.chunk, strict=True)]
+            size = 16 * math.prod(counts)
+            data = bundle.take(bundle.size - size - 4, size + 4)
+            if _crc32c(data[:size]) != int.from_bytes(data[size:], "little"):
+                raise Damaged(bundle.name, "the index of its chunks does not match its checksum")
+            self._indexes[bundle] = np.frombuffer(data[:size], "<u8").reshape(*counts, 2)
+        return self._indexes[bundle]
 
 
 @cache
@@ -80,90 +255,8 @@ def _crc32c_table() -> list[int]:
 
 def _crc32c(data: bytes) -> int:
     """Zarr's checksum, which zlib lacks. It covers only 16 bytes for each chunk."""
-    table, crc = _crc32c_table(), 0xFFFFFFFF
+    table = _crc32c_table()
+    crc = 0xFFFFFFFF
     for byte in data:
         crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
     return crc ^ 0xFFFFFFFF
-
-
-def folder(name: str) -> str:
-    """What starts an array's keys in the store, as TensorStore forms it."""
-    return name and name.removesuffix("/") + "/"
-
-
-def chunk_key(name: str, position: Sequence[int], prefix: str = "", separator: str = ".") -> str:
-    return folder(name) + (separator.join([*filter(None, [prefix]), *map(str, position)]) or "0")
-
-
-def array_metadata(tensor: LazyTensor, chunk: Shape) -> bytes:
-    """A `.zarray` with no compression, so that a chunk's file is its bytes."""
-    spec = {
-        "zarr_format": 2,
-        "shape": tensor.shape,
-        "chunks": chunk,
-        "dtype": _CODES[dtypes.name_of(tensor.dtype)],
-        "order": "C",
-    }
-    return json.dumps(spec | {"compressor": None, "filters": None, "fill_value": None}).encode()
-
-
-def read(store: Store, name: str, where: object, manifest: Manifest, sparse: bool) -> LazyTensor | Refused:
-    """With `sparse`, as in old checkpoints, a chunk of zeros may be absent."""
-    with parsing(f"{name} in {where}"):
-        if metadata := store(f"{folder(name)}.zarray"):
-            grid = _version_2(read_json(metadata))
-        elif metadata := store(f"{folder(name)}zarr.json"):
-            grid = _version_3(read_json(metadata))
-        else:
-            raise Damaged(where, f"the array {name} is missing")
-        if grid.dtype not in _NAMES or grid.codecs not in ([], ["zstd"]):
-            return Refused(f"is stored as {' and '.join([str(grid.dtype), *grid.codecs])}, which is not supported")
-        whole = LazyTensor(grid.shape, dtypes.by_name(_NAMES[grid.dtype]))
-        chunk_bytes = LazyTensor(grid.chunk, whole.dtype).nbytes
-        if math.prod(-(-size // step) for size, step in zip(grid.shape, grid.chunk, strict=True)) > limits.ENTRIES:
-            raise Damaged(where, f"{name} claims more than {limits.ENTRIES:,} chunks")
-        if grid.shard and any(size % step for size, step in zip(grid.shard, grid.chunk, strict=True)):
-            raise Damaged(where, f"the chunks of {name} do not divide its shards")
-
-        values: dict[Shape, ByteSource | None] = {}
-        for box in whole.box.tiles(cell := grid.chunk if grid.shard is None else grid.shard):
-            position = tuple(low // step for low, step in zip(box.start, cell, strict=True))
-            value = values[position] = store(chunk_key(name, position, grid.prefix, grid.separator))
-            if value is None and not sparse:
-                raise Damaged(where, f"the chunk {position} of {name} is missing")
-            if value and grid.shard is None and not grid.codecs and value.size != chunk_bytes:
-                raise Damaged(value.name, f"it has {value.size:,} bytes, and should have {chunk_bytes:,}")
-        boxes = list(whole.box.tiles(grid.chunk))
-        counts = tuple(size // step for size, step in zip(cell, grid.chunk, strict=True))
-
-    @cache
-    def index(shard: ByteSource) -> np.ndarray:
-        size = 16 * math.prod(counts)
-        data = shard.take(shard.size - size - 4, size + 4)
-        if _crc32c(data[:size]) != int.from_bytes(data[size:], "little"):
-            raise Damaged(shard.name, "the index of its chunks does not match its checksum")
-        return np.frombuffer(data[:size], "<u8").reshape(*counts, 2)
-
-    def stored(box: Box) -> ByteSource | None:
-        value = values[tuple(low // step for low, step in zip(box.start, cell, strict=True))]
-        if value is None or grid.shard is None:
-            return value
-        inner = tuple(low % step // size for low, step, size in zip(box.start, cell, grid.chunk, strict=True))
-        offset, length = index(value)[inner].tolist()
-        return None if offset == length == _ABSENT else Window(value, offset, length)
-
-    def piece(row: int) -> LazyTensor:
-        box = boxes[row]
-        if (extent := stored(box)) is None:
-            if not sparse:
-                raise Damaged(where, f"a chunk of {name} is missing")
-            return AbsentChunk(box.shape, whole.dtype)
-        if grid.codecs:
-            extent = unzstd(extent, chunk_bytes, whole)
-        if (crc := manifest.checksum(name, row)) is not None:
-            extent = Checked(extent, crc, box.size * whole.dtype.itemsize, manifest.mismatch)
-        return StridedTensor(extent, box.shape, whole.dtype, c_strides(grid.chunk))
-
-    chunked = ChunkedTensor(grid.shape, whole.dtype, [box.start for box in boxes], [box.shape for box in boxes], piece)
-    chunked.sharding, chunked.in_order = chunked.describe("chunk"), bool(grid.codecs)
-    return chunked

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from bridge.core.box import Box
@@ -14,113 +13,153 @@ from bridge.core.values import Faulty, Refused, entry_or_fault, raise_faults
 from bridge.core.views import Sliced
 from bridge.formats import side_files
 from bridge.formats.checkpoint import Checkpoint
+from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_tensors
 from bridge.formats.pickles.objects import RankShards
 from bridge.formats.rank_copies import agreed, agreed_now
 from bridge.formats.recorded_tree import restore
-from bridge.formats.torch_file import archive, deepspeed
-from bridge.storage.byte_sources import ByteSource, File
+from bridge.formats.torch_file import NAME, archive
+from bridge.storage.decompress import Workspaces
+from bridge.storage.store import Location
 
-SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _ONLY_RANK = re.compile(r"world_size_1_rank_0\b")  # a job of one rank saves plain tensors
+_NUMBERING = re.compile(r"[-_.]?(world_size|rank|shard)?[-_.]?[0-9]+")
 
 
-def read_file(path: Path) -> Checkpoint:
-    tree, manifest = archive.read(File(path))
-    tree = deepspeed.without_placeholders(_merged([tree], path))
+def read_file(file: Location) -> Checkpoint:
+    """The checkpoint that is this one file."""
+    workspaces = Workspaces()
+    saved = archive.read(file.open(), workspaces)
+    manifest = saved.manifest or Manifest()
+    tree = _Merger([saved.value], file).merged()
     stored = stored_tensors(tree)
     restored = restore(manifest, tree, stored)
-    if manifest.tree and (changed := _names(tree) ^ _names(restored)):
-        raise manifest.mismatch(f"only one of them has {min(changed)}")
+    if manifest.tree:
+        changed = _names(tree) ^ _names(restored)
+        if changed:
+            raise manifest.mismatch(f"only one of them has {min(changed)}")
     notes = []
-    if trailing := archive.trailing_bytes(File(path)):
+    if saved.trailing_bytes:
         notes.append(
-            f"{path} has {trailing:,} bytes after its value, perhaps of a second torch.save. They are not read."
+            f"{file} has {saved.trailing_bytes:,} bytes after its value, perhaps of a second torch.save. "
+            "They are not read."
         )
-    return Checkpoint(path, "torch", restored, stored, manifest, frozenset([path.name]), notes=tuple(notes))
+    files = frozenset([file.name])
+    return Checkpoint(file, NAME, restored, stored, manifest, files, notes=tuple(notes), workspaces=workspaces)
+
+
+def read_ranks(folder: Location, names: Sequence[str]) -> Checkpoint:
+    """Files whose names differ only in their numbers are one tree. Several such families become top-level keys."""
+    workspaces = Workspaces()
+    families: dict[str, list[Any]] = {}
+    used = set()
+    for name in sorted(names, key=_numbers):
+        location = folder / name
+        file = location.open()
+        if archive.is_archive(file):
+            family = _NUMBERING.sub("", location.path.stem)
+            families.setdefault(family, []).append(entry_or_fault(archive.read_value, file, workspaces))
+            used.add(name)
+
+    trees = {}
+    for family, ranks in families.items():
+        prefix = (family,) if len(families) > 1 else ()
+        trees[family] = _faulty_file(ranks) or _Merger(ranks, folder, prefix).merged()
+    if not _are_one_state(families, used):
+        raise_faults(trees)
+        held = ", ".join(side_files.names_in(folder, used=frozenset()))
+        raise BridgeError(f"{folder} holds several files that are not shards of one state: {held}. Name one of them.")
+    tree = trees if len(trees) > 1 else next(iter(trees.values()))
+    return Checkpoint(folder, NAME, tree, stored_tensors(tree), files=frozenset(used), workspaces=workspaces)
 
 
 def _names(tree: Any) -> set[str]:
     return set(map(dotted, flatten(tree)))
 
 
-def read_ranks(path: Path, files: Sequence[Path]) -> Checkpoint:
-    """Files whose names differ only in their numbers are one tree. Several such families become top-level keys."""
-    deepspeed.refuse_partitions(path, files)
-    families: dict[str, list[Any]] = {}
-    used = set()
-    for file in sorted(files, key=lambda file: [int(number) for number in re.findall(r"[0-9]+", file.name)]):
-        if archive.is_archive(opened := File(file)):
-            family = re.sub(r"[-_.]?(world_size|rank|shard)?[-_.]?[0-9]+", "", file.stem)
-            families.setdefault(family, []).append(entry_or_fault(_value_in, opened))
-            used.add(file.name)
-    trees = {}
-    for family, ranks in families.items():
-        trees[family] = _faulty_file(ranks) or _merged(ranks, path, (family,) if len(families) > 1 else ())
-    is_sharded = any(isinstance(leaf, RankShards) for leaf in flatten(families).values())
-    is_one_rank = any(_ONLY_RANK.search(name) for name in used) and all(len(r) == 1 for r in families.values())
-    if not (is_sharded or is_one_rank):
-        raise_faults(trees)
-        names = ", ".join(side_files.names_in(path, used=frozenset()))
-        raise BridgeError(f"{path} holds several files that are not shards of one state: {names}. Name one of them.")
-    tree = trees if len(trees) > 1 else next(iter(trees.values()))
-    return Checkpoint(path, "torch", tree, stored_tensors(tree), files=frozenset(used))
-
-
-def _value_in(file: ByteSource) -> Any:
-    return archive.read(file)[0]
+def _numbers(name: str) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]+", name)]
 
 
 def _faulty_file(ranks: Sequence[Any]) -> Faulty | None:
     return next((tree for tree in ranks if isinstance(tree, Faulty)), None)
 
 
-def _merged(trees: Sequence[Any], where: Path, prefix: tuple = ()) -> Any:
-    """One tree from the ranks' trees. `prefix` is its path in the checkpoint, for messages."""
-    ranks = [flatten(tree) for tree in trees]
-    ties: dict[tuple, Any] = {}
+def _are_one_state(families: dict[str, list[Any]], names: set[str]) -> bool:
+    """Whether the files hold shards, or are named as those of a job with one rank."""
+    if any(isinstance(leaf, RankShards) for leaf in flatten(families).values()):
+        return True
+    one_of_each = all(len(ranks) == 1 for ranks in families.values())
+    return one_of_each and any(map(_ONLY_RANK.search, names))
 
-    def merge(path: tuple, _: object = None) -> Any:
-        copies = [rank[path] for rank in ranks if path in rank]
+
+class _Merger:
+    """Makes one tree of the ranks' trees. `prefix` is its path in the checkpoint, for messages."""
+
+    def __init__(self, trees: Sequence[Any], where: Location, prefix: tuple = ()) -> None:
+        self._first = trees[0]
+        self._ranks = [flatten(tree) for tree in trees]
+        self._where = where
+        self._prefix = prefix
+        self._ties: dict[tuple, LazyTensor | Refused] = {}
+
+    def merged(self) -> Any:
+        """The tree, in the first rank's own containers if all ranks have the same keys."""
+        paths = self._ranks[0].keys()
+        if all(rank.keys() == paths for rank in self._ranks):
+            return walk(lambda path, _: self._entry(path), self._first)
+        return nest({path: self._entry(path) for rank in self._ranks for path in rank})
+
+    def _entry(self, path: tuple) -> Any:
+        name = dotted((*self._prefix, *path))
+        copies = [rank[path] for rank in self._ranks if path in rank]
         if not all(isinstance(copy, RankShards) for copy in copies):
-            return agreed_now(dotted((*prefix, *path)), copies)
-        key = (copies[0].shape, *(tensor for copy in copies for tensor in copy.tensors))
-        if key not in ties:
-            with parsing(where):
-                ties[key] = _assembled(dotted((*prefix, *path)), copies)
-        return ties[key]
-
-    if all(rank.keys() == ranks[0].keys() for rank in ranks):
-        return walk(merge, trees[0])
-    return nest({path: merge(path) for rank in ranks for path in rank})
+            return agreed_now(name, copies)
+        tensors = [tensor for copy in copies for tensor in copy.tensors]
+        identity = (copies[0].shape, *tensors)
+        if identity not in self._ties:
+            with parsing(self._where):
+                self._ties[identity] = _assembled(name, copies)
+        return self._ties[identity]
 
 
 def _assembled(name: str, ranks: Sequence[RankShards]) -> LazyTensor | Refused:
     first = ranks[0]
     if any((rank.shape, rank.dtype, rank.placements) != (first.shape, first.dtype, first.placements) for rank in ranks):
         return Refused("has different shapes, dtypes or placements on different ranks")
-    shards = [(at, tensor) for rank in ranks for at, tensor in zip(rank.starts, rank.tensors, strict=True)]
-    copies: dict[Box, list[LazyTensor]] = {}
-    if first.placements is None:
-        for at, tensor in shards:
-            copies.setdefault(Box.at(at, tensor.shape), []).append(tensor)
-    elif shards:
-        # How a mesh pickles its shape changes between releases, but the ranks' coordinates tell it as well.
-        mesh = MeshSpec.spanning([at for at, _ in shards])
-        try:
-            sharding = Sharding(first.shape, mesh, first.placements).fitted_to(
-                {at: tensor.shape for at, tensor in shards}
-            )
-        except InvalidValue as error:
-            return Refused(f"lacks some rank's file: {error}. Give the folder that holds them all")
-        for at, tensor in shards:
-            for local, whole in sharding.shard_at(at).boxes:
-                copies.setdefault(whole, []).append(Sliced(tensor, local))
+    copies = _copies_by_box(ranks)
+    if isinstance(copies, Refused):
+        return copies
     boxes = [box for box in copies if box.size]
     pieces = [agreed(name, copies[box]) for box in boxes]
-    starts, sizes = [box.start for box in boxes], [box.shape for box in boxes]
+    starts = [box.start for box in boxes]
+    sizes = [box.shape for box in boxes]
     chunked = ChunkedTensor(first.shape, first.dtype, starts, sizes, pieces.__getitem__)
-    if fault := chunked.fault():
+    fault = chunked.fault()
+    if fault:
         return Refused(f"lacks some rank's file: its shards {fault}. Give the folder that holds them all")
     chunked.sharding = chunked.describe("shard")
     return chunked
+
+
+def _copies_by_box(ranks: Sequence[RankShards]) -> dict[Box, list[LazyTensor]] | Refused:
+    """Each box of the whole tensor that some rank saved, with all its copies."""
+    first = ranks[0]
+    shards = [(at, tensor) for rank in ranks for at, tensor in zip(rank.starts, rank.tensors, strict=True)]
+    copies: dict[Box, list[LazyTensor]] = {}
+    if first.placements is None or not shards:
+        for start, tensor in shards:
+            copies.setdefault(Box.at(start, tensor.shape), []).append(tensor)
+        return copies
+
+    # How a mesh pickles its shape changes between releases, but the ranks' coordinates tell it as well.
+    mesh = MeshSpec.spanning([coordinate for coordinate, _ in shards])
+    local_shapes = {coordinate: tensor.shape for coordinate, tensor in shards}
+    try:
+        sharding = Sharding(first.shape, mesh, first.placements).fitted_to(local_shapes)
+    except InvalidValue as error:
+        return Refused(f"lacks some rank's file: {error}. Give the folder that holds them all")
+    for coordinate, tensor in shards:
+        for local, whole in sharding.shard_at(coordinate).boxes:
+            copies.setdefault(whole, []).append(Sliced(tensor, local))
+    return copies

@@ -1,0 +1,136 @@
+"""Reads DCP's pickled metadata: what each key is, and where its items are stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+from bridge.core.box import Shape
+from bridge.core.errors import Unfinished, parsing
+from bridge.formats.dcp import CLASSES, METADATA, STORAGE_INFO
+from bridge.formats.folder import CheckpointFolder
+from bridge.formats.pickles import inert
+from bridge.storage.store import Location
+
+Item = tuple[str, int, int, Sequence[str] | None]  # file, offset, length, and the transforms that encode it
+Items = dict[Shape | None, tuple[Item, ...]]  # the ranks' copies of each chunk, by its start; None for a plain value
+
+_INDEX_FIELDS = ("fqn", "offset")
+_CHUNK_FIELDS = ("offsets", "sizes")
+_ITEM_FIELDS = ("relative_path", "offset", "length", "transform_descriptors")
+
+
+class _Row:
+    """Stands in for the classes that a large checkpoint has millions of."""
+
+    __slots__: tuple[str, ...] = ()
+    values: tuple
+
+    def __setstate__(self, state: dict) -> None:
+        for name in self.__slots__:
+            setattr(self, name, state.get(name))
+        state.clear()  # the unpickler keeps every state dict until it ends
+
+
+def _row_class(names: tuple[str, ...]) -> type:
+    return type("Row", (_Row,), {"__slots__": names, "values": property(attrgetter(*names))})
+
+
+_STAND_INS = {
+    "torch.Size": tuple,
+    f"{CLASSES}.ChunkStorageMetadata": _row_class(_CHUNK_FIELDS),
+    f"{CLASSES}.MetadataIndex": _row_class(_INDEX_FIELDS),
+    STORAGE_INFO: _row_class(_ITEM_FIELDS),
+}
+
+
+@dataclass
+class Metadata:
+    """The metadata of a folder, or that of all its ranks together.
+
+    Attributes:
+        files: The files that it was read from.
+        entries: Each key's description, from every file that has one.
+        items: Where each key's data is.
+        paths: Each key's path in the state before DCP flattened it, if that is recorded.
+        ends: How long each data file must be.
+    """
+
+    files: list[str]
+    entries: dict[str, list[inert.Record]] = field(default_factory=dict)
+    items: dict[str, Items] = field(default_factory=dict)
+    paths: dict[str, tuple] = field(default_factory=dict)
+    ends: dict[str, int] = field(default_factory=dict)
+
+    def add(self, fields: dict[str, Any]) -> None:
+        """Take in the fields of one of torch's `Metadata` objects."""
+        for key, entry in fields["state_dict_metadata"].items():
+            self.entries.setdefault(key, []).append(entry)
+        planner_data = fields.get("planner_data")
+        if isinstance(planner_data, dict):
+            self.paths |= planner_data
+        for index, info in fields["storage_data"].items():
+            key, start = _values(index, _INDEX_FIELDS)
+            item = _values(info, _ITEM_FIELDS)
+            items = self.items.setdefault(key, {})
+            items[start] = (*items.get(start, ()), item)
+            file, offset, length, _ = item
+            self.ends[file] = max(self.ends.get(file, 0), offset + length)
+
+
+def files_in(folder: Location) -> list[str]:
+    """`.metadata`, or else one for each rank, as `use_collectives=False` leaves them."""
+    if (folder / METADATA).exists():
+        return [METADATA]
+    return sorted(folder.names(f"__[0-9]*{METADATA}"), key=lambda name: (len(name), name))
+
+
+def read(folder: CheckpointFolder) -> Metadata:
+    """The folder's metadata. Raises `Unfinished` if some of it is missing."""
+    metadata = Metadata(files_in(folder.location))
+    _check_finished(folder.location, metadata.files)
+    for name in metadata.files:
+        with parsing(folder.location / name):
+            metadata.add(inert.load(folder[name].take(), _STAND_INS).fields)
+    return metadata
+
+
+def is_tensor(entry: inert.Record) -> bool:
+    """Whether an entry describes a tensor in chunks, and not a pickled value."""
+    return "chunks" in entry.fields
+
+
+def dtype_name(entry: inert.Record) -> str:
+    """A tensor's dtype, as torch spells it."""
+    properties = entry.fields["properties"]
+    if isinstance(properties.state, tuple):
+        return properties.state[0].name
+    return properties.fields["dtype"].name
+
+
+def chunks_of(entries: Sequence[inert.Record]) -> list[tuple[Shape, Shape]]:
+    """The start and the shape of each non-empty chunk that the ranks list for a tensor, once each."""
+    listed = (_values(chunk, _CHUNK_FIELDS) for entry in entries for chunk in entry.fields["chunks"])
+    return [(start, shape) for start, shape in dict.fromkeys(listed) if 0 not in shape]
+
+
+def _values(record: _Row | inert.Record, names: Sequence[str]) -> Any:
+    """The fields of one of DCP's rows, or of the class that a trainer has put in its place."""
+    if isinstance(record, _Row):
+        return record.values
+    if record.state is None or isinstance(record.state, list):  # a named tuple, or a frozen dataclass with slots
+        given = tuple(record.state or record.args)[: len(names)]
+        return given + (None,) * (len(names) - len(given))
+    return tuple(record.fields.get(name) for name in names)
+
+
+def _check_finished(folder: Location, names: Sequence[str]) -> None:
+    if names == [METADATA]:
+        return
+    if not names:
+        raise Unfinished(folder, f"{METADATA} is missing, so the save did not finish")
+    ranks = {name.split("_")[2] for name in folder.names("__[0-9]*_*.distcp")}
+    ranks.update(str(rank) for rank in range(len(names)))
+    for rank in sorted(ranks):
+        if f"__{rank}{METADATA}" not in names:
+            raise Unfinished(folder, f"__{rank}{METADATA} is missing, so the save did not finish")

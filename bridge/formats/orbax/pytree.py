@@ -1,0 +1,211 @@
+"""Opens the folder of one Orbax pytree."""
+
+import base64
+import copy
+import json
+import re
+from collections import Counter
+from functools import cached_property
+from typing import Any
+
+from bridge.core.errors import Damaged, parsing
+from bridge.core.roles import Role
+from bridge.core.tensor import LazyTensor
+from bridge.core.tree import Index, dotted, flatten, nest
+from bridge.core.values import Faulty, Refused, entry_or_fault
+from bridge.formats.checkpoint import Checkpoint
+from bridge.formats.folder import CheckpointFolder, read_json
+from bridge.formats.manifest import Manifest
+from bridge.formats.orbax import (
+    ARRAYS,
+    COMMITTED,
+    EMPTY,
+    NAME,
+    SEQUENCE_KEY,
+    SHARDINGS,
+    STEP,
+    TREE,
+    aggregate,
+    ocdbt,
+    zarr,
+)
+from bridge.formats.recorded_tree import restore
+from bridge.storage.byte_sources import ByteSource
+from bridge.storage.store import Location
+
+MARKERS = (STEP, COMMITTED, "orbax.checkpoint")
+_STRINGS = "_strings.json"
+_ARRAY_LIST = re.compile(r"process_\d+")
+
+
+def is_tree(folder: Location) -> bool:
+    """Whether a folder holds one pytree, as Orbax saves it now or did before it had `_METADATA`."""
+    return (folder / TREE).is_file() or _has_aggregate(folder)
+
+
+def read_tree(folder: CheckpointFolder) -> Checkpoint:
+    """The pytree in this folder."""
+    location = folder.location
+    manifest = folder.manifest()
+    folder.claim(*MARKERS)
+    folder.claim_under(ARRAYS, _ARRAY_LIST)
+    with parsing(location / TREE):
+        notes = uncarried(location / STEP, step_metadata(folder))
+        metadata = _json_in(folder, TREE)
+        notes += uncarried(location / TREE, metadata)
+        leaves = _Leaves(folder, metadata, manifest)
+        if TREE in folder:
+            tree = nest(leaves.open_all(metadata["tree_metadata"]))
+        else:
+            tree = aggregate.read(folder[aggregate.FILE], leaves.open_array)
+    tree = restore(manifest, tree, leaves.stored)
+    return Checkpoint(
+        location, NAME, tree, leaves.stored, manifest, folder.used, notes=tuple(notes), workspaces=folder.workspaces
+    )
+
+
+def step_metadata(folder: CheckpointFolder) -> dict[str, Any]:
+    """What the folder's `_CHECKPOINT_METADATA` says, if it has one."""
+    return _json_in(folder, STEP)
+
+
+def uncarried(file: Location, metadata: dict[str, Any]) -> list[str]:
+    """Warnings of what the user had Orbax save in its metadata."""
+    fields = [name for name in ("custom_metadata", "custom", "metrics") if metadata.get(name)]
+    return [f"{file} holds {name}, which is not carried: {metadata[name]!r:.200}." for name in fields]
+
+
+class _Leaves:
+    """Opens the leaves of one pytree, and keeps its arrays by name in `stored`."""
+
+    def __init__(self, folder: CheckpointFolder, metadata: dict[str, Any], manifest: Manifest) -> None:
+        self.stored: dict[str, LazyTensor] = {}
+        self._folder = folder
+        self._manifest = manifest
+        self._in_database = metadata.get("use_ocdbt")
+        if self._in_database is None:
+            self._in_database = ocdbt.MANIFEST in folder
+        get = ocdbt.DatabaseReader(folder).get if self._in_database else self._file
+        is_sparse = not metadata.get("store_array_data_equal_to_fill_value", False)
+        self._group = zarr.Group(folder, get, manifest, is_sparse)
+        self._roles = _random_keys(folder)
+        self._shardings = _shardings(folder)
+
+    def open_all(self, tree_metadata: dict[str, Any]) -> dict[tuple, Any]:
+        """Every leaf that `_METADATA` lists, by its path."""
+        described = {_path(entry): entry["value_metadata"] for entry in tree_metadata.values()}
+        stored_paths = [path for path, value in described.items() if not value["skip_deserialize"]]
+        uses = Counter(zarr.key_prefix(dotted(path)) for path in stored_paths)
+        strings = _json_in(self._folder, _STRINGS)
+        if _has_aggregate(self._folder.location):
+            self._folder.claim(aggregate.FILE)
+
+        leaves: dict[tuple, Any] = {}
+        for path, value in described.items():
+            name = dotted(path)
+            kind = value["value_type"]
+            if value["skip_deserialize"]:
+                leaves[path] = self._unstored(name, kind)
+            elif uses[zarr.key_prefix(name)] > 1:
+                leaves[path] = Refused("shares its name on disk with another leaf, so Orbax kept only one of them")
+            elif kind == "string":
+                leaves[path] = strings[name] if name in strings else self._missing(name)
+            elif kind == "scalar":
+                leaves[path] = self._number(name)
+            else:
+                leaves[path] = self.open_array(name)
+        return leaves
+
+    def open_array(self, name: str) -> LazyTensor | Refused:
+        """The Zarr array of this name."""
+        if not self._in_database:
+            self._folder.claim_under(name, zarr.FILES)
+        array = entry_or_fault(zarr.read, self._group, name)
+        if isinstance(array, LazyTensor):
+            self.stored[name] = array
+            array.role = self._roles.get(name, array.role)
+            array.sharding = self._shardings.get(name) or array.sharding
+        return array
+
+    def _file(self, key: str) -> ByteSource | None:
+        file = self._folder.locate(key)
+        return file.open() if file.is_file() else None
+
+    def _missing(self, name: str) -> Faulty:
+        return Faulty.of(Damaged(self._folder.location, f"{name} is missing"))
+
+    def _number(self, name: str) -> Any:
+        """A leaf that was a Python number. Where there is a bridge.json, that has its type."""
+        array = self.open_array(name)
+        if not isinstance(array, LazyTensor) or array.shape or self._manifest.tree:
+            return array
+        return entry_or_fault(lambda: array.load().item())
+
+    def _unstored(self, name: str, kind: str) -> Any:
+        """A leaf that has no array: an empty container, or a value in the msgpack file."""
+        if kind in (*EMPTY, "NamedTuple"):
+            return copy.copy(EMPTY.get(kind))
+        return entry_or_fault(self._aggregated_leaf, name)
+
+    def _aggregated_leaf(self, name: str) -> Any:
+        if name not in self._aggregated:
+            raise Damaged(self._folder.location, f"{name} is missing from {aggregate.FILE}")
+        return self._aggregated[name]
+
+    @cached_property
+    def _aggregated(self) -> dict[str, Any]:
+        tree = aggregate.read(self._folder[aggregate.FILE], lambda name: None)
+        return {dotted(path): leaf for path, leaf in flatten(tree).items()}
+
+
+def _json_in(folder: CheckpointFolder, name: str) -> Any:
+    return read_json(folder[name]) if name in folder else {}
+
+
+def _has_aggregate(folder: Location) -> bool:
+    file = folder / aggregate.FILE
+    return file.is_file() and aggregate.is_aggregate(file.open())
+
+
+def _path(entry: dict[str, Any]) -> tuple:
+    return tuple(map(_key, entry["key_metadata"]))
+
+
+def _key(metadata: dict[str, Any]) -> Index | str:
+    if metadata["key_type"] == SEQUENCE_KEY:
+        return Index(metadata["key"])
+    return str(metadata["key"])
+
+
+def _random_keys(folder: CheckpointFolder) -> dict[str, Role]:
+    """The role of each typed PRNG key."""
+    listing = f"{ARRAYS}/process_0"
+    if listing not in folder:
+        return {}
+    roles = {}
+    for entry in read_json(folder[listing])["array_metadatas"]:
+        array = entry["array_metadata"]
+        name = array["param_name"]
+        extension = array.get("ext_metadata") or {}
+        if extension.get("random_key_impl"):
+            roles[name] = Role.prng_key(str(extension["random_key_impl"]))
+    return roles
+
+
+def _shardings(folder: CheckpointFolder) -> dict[str, str]:
+    """How each array was sharded when it was saved, in words."""
+    if SHARDINGS not in folder:
+        return {}
+    described = {}
+    with parsing(folder.location / SHARDINGS):
+        for name, text in read_json(folder[SHARDINGS]).items():
+            sharding = json.loads(text)
+            spec = sharding.get("partition_spec", ())
+            if any(spec):
+                axes = ", ".join(map(repr, spec))
+                mesh = "×".join(map(str, sharding["shape"]))
+                described[name] = f"P({axes}) on {mesh}"
+    try:
+        return {base64.urlsafe_b64decode(name).decode(): text for name, text in described.items()}
+    except ValueError:  # early releases did not encode the names
+        return described

@@ -1,0 +1,55 @@
+"""The names in a folder for `from_pretrained`: those of the weights, and of the files beside them."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatch
+
+from bridge.formats import shard_index
+from bridge.formats.base import Listing, WeightFiles
+from bridge.formats.safetensors.ranks import is_rank_file
+from bridge.storage.store import Location
+
+# In the order in which `from_pretrained` looks for them. Each may have an index in its place.
+SAFETENSORS_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+TORCH_WEIGHTS = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
+WEIGHTS = (*SAFETENSORS_WEIGHTS, *TORCH_WEIGHTS)
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+COMPANIONS = (
+    "*config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*piece*.model",
+    "chat_template.*",
+)
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file of this name is a model's config or a part of its tokenizer."""
+    return any(fnmatch(name, pattern) for pattern in COMPANIONS)
+
+
+def companions_in(folder: Location) -> list[Location]:
+    """The config and tokenizer files of a folder."""
+    candidates = [folder / name for name in folder.names() if is_companion(name)]
+    return [file for file in candidates if file.is_file()]
+
+
+def find_weights(standard_names: Sequence[str], listing: Listing) -> WeightFiles | None:
+    """The first of `standard_names` that the folder has, as a file or as an index."""
+    for weights in standard_names:
+        present = [name for name in (f"{weights}.index.json", weights) if name in listing.files]
+        if present:
+            return WeightFiles(present)
+    return None
+
+
+def has_conventional_name(files: Iterable[str]) -> bool:
+    """Whether one of these names makes its folder a model, and not just a place where a file of weights lies."""
+    for name in files:
+        if name in WEIGHTS or name in _ADAPTERS:
+            return True
+        if shard_index.is_index(name) or is_rank_file(name):
+            return True
+    return False

@@ -1,0 +1,139 @@
+"""Writes one safetensors file, or a folder of shards that `from_pretrained` opens."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from bridge.core import dtypes
+from bridge.core.blocks import Block, fewest_runs
+from bridge.core.budget import Budget
+from bridge.core.errors import BridgeError
+from bridge.core.tensor import LazyTensor
+from bridge.core.tree import flatten
+from bridge.formats.manifest import Manifest
+from bridge.formats.names import stored_names
+from bridge.formats.safetensors import COPIED, INDEX, METADATA, MOST_HEADER_BYTES
+from bridge.formats.writer import Footprint, Receipt, Writer, combined_crc
+from bridge.storage.regions import write_region
+from bridge.storage.store import Location
+
+SHARD_BYTES = 5 * 10**9
+_ALIGNMENT = 64
+_ONLY_FILE = ""  # the name, within the output, of an output that is one file
+
+_Tensors = dict[str, LazyTensor]
+
+
+class SafetensorsWriter(Writer):
+    """Writes one file or, with `sharded`, a folder, which also gets copies of the files in `companions`."""
+
+    def __init__(
+        self, tree: Any, manifest: Manifest, budget: Budget, sharded: bool, companions: Sequence[Location] = ()
+    ) -> None:
+        entries = flatten(tree)
+        names = stored_names(entries, reserved=[METADATA])
+        super().__init__(tree, manifest.describing(tree, names), budget)
+        self._sharded = sharded
+        self.footprint = Footprint(is_folder=sharded, companions=tuple(companions))
+        for path, leaf in entries.items():
+            if isinstance(leaf, LazyTensor):
+                self.tensors[names[path]] = leaf
+                self.shapes[names[path]] = fewest_runs(leaf, budget)
+
+        files = _shards(self.tensors) if sharded else {_ONLY_FILE: self.tensors}
+        self._files = {file: _widest_first(tensors) for file, tensors in files.items()}
+        self._places: dict[str, tuple[str, int]] = {}  # each tensor's file, and where it starts there
+        stand_in = replace(self.manifest, checksums={name: [0] for name in self.tensors})  # as long as the real one
+        for file, tensors in self._files.items():
+            start = len(self._header(tensors, stand_in))
+            for name, tensor in tensors.items():
+                self._places[name] = file, start
+                start += tensor.nbytes
+
+    def prepare(self, output: Location) -> None:
+        """Create the empty files."""
+        if self._sharded:
+            output.make_folder()
+        for file in self._files:
+            (output / file).create()
+
+    def write(self, output: Location, rank: int, block: Block, data: np.ndarray) -> Receipt:
+        """Write a block into its tensor's place."""
+        file, start = self._places[block.name]
+        crc = write_region(output / file, start, block, data, self.shared)
+        return Receipt(block.name, block.box, crc)
+
+    def finish(self, output: Location, receipts: Mapping[str, list[Receipt]]) -> None:
+        """Write the headers and, for a folder, the index, the companions and bridge.json."""
+        checksums = {name: [combined_crc(receipts[name])] for name in self.tensors}
+        manifest = replace(self.manifest, checksums=checksums)
+        for file, tensors in self._files.items():
+            (output / file).write_at([0], self._header(tensors, manifest), self.shared)
+        if not self._sharded:
+            return
+        (output / INDEX).put(self._index())
+        copied = {file.name: _copy(file, output / file.name) for file in self.footprint.companions}
+        if copied:
+            manifest = replace(manifest, notes={**manifest.notes, COPIED: copied})
+        (output / Manifest.FILE).put(manifest.dumps().encode())
+
+    def _header(self, tensors: _Tensors, manifest: Manifest) -> bytes:
+        metadata = {"format": "pt", **manifest.notes.get(METADATA, {})}
+        if not self._sharded:
+            metadata[Manifest.FILE] = manifest.dumps()
+        header: dict[str, Any] = {METADATA: metadata}
+        start = 0
+        for name, tensor in tensors.items():
+            stop = start + tensor.nbytes
+            header[name] = {
+                "dtype": dtypes.SAFETENSORS[dtypes.name_of(tensor.dtype)],
+                "shape": tensor.shape,
+                "data_offsets": [start, stop],
+            }
+            start = stop
+        text = json.dumps(header, separators=(",", ":")).encode()
+        if len(text) > MOST_HEADER_BYTES:
+            raise BridgeError("The values that are not tensors overflow a safetensors header. Exclude the largest.")
+        padding = -(8 + len(text)) % _ALIGNMENT
+        text += b" " * padding
+        return len(text).to_bytes(8, "little") + text
+
+    def _index(self) -> bytes:
+        total_size = sum(tensor.nbytes for tensor in self.tensors.values())
+        weight_map = {name: self._places[name][0] for name in self.tensors}
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        return json.dumps(index, indent=2).encode()
+
+
+def _shards(tensors: _Tensors) -> dict[str, _Tensors]:
+    """The tensors in order, in files of at most `SHARD_BYTES` unless one alone is larger."""
+    shards: list[_Tensors] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        if filled and filled + tensor.nbytes > SHARD_BYTES:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = tensor
+        filled += tensor.nbytes
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+def _widest_first(tensors: _Tensors) -> _Tensors:
+    """In this order every tensor is aligned with no gaps, which the format forbids."""
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+    return {name: tensors[name] for name in names}
+
+
+def _copy(original: Location, copy: Location) -> int:
+    """Copy a file, which may be in another store, and return its checksum."""
+    copy.create()
+    offset = crc = 0
+    for data in original.open().scan():
+        copy.write_at([offset], data)
+        offset += len(data)
+        crc = zlib_ng.crc32(data, crc)
+    return crc

@@ -1,0 +1,144 @@
+"""Opens the checkpoint at a path, with what the formats and the trainers know, and accounts for what else is there."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from bridge.core.errors import BridgeError, NotACheckpoint, Unfinished, parsing
+from bridge.core.tensor import LazyTensor
+from bridge.core.text import listed
+from bridge.core.tree import flatten
+from bridge.core.values import Refused
+from bridge.formats import detect, hub, orbax, registry, shard_index, side_files, torch_file
+from bridge.formats.checkpoint import Checkpoint
+from bridge.storage.locate import locate
+from bridge.storage.store import Location
+from bridge.trainers.registry import trainers
+
+_SEARCH_DEPTH = 2  # how far below a folder that is no checkpoint to look for one to suggest
+_MOST_TRIED = 3  # of those
+
+
+def open_checkpoint(source: str | os.PathLike[str] | Location) -> Checkpoint:
+    """Read a checkpoint's metadata, and name in its notes whatever else in its folder may hold state."""
+    remote_files: list[str] = []
+    if isinstance(source, str) and source.startswith("hf://"):
+        location, remote_files = hub.download(source)
+    else:
+        location = locate(source)
+    checkpoint = read_checkpoint(location)
+    with parsing(location):
+        if not location.is_folder():
+            return replace(checkpoint, notes=(*checkpoint.notes, *_file_warnings(location)))
+        left = side_files.names_in(location, checkpoint.files)
+    left += _not_downloaded(location, remote_files)
+
+    notes = []
+    if left:
+        _check_has_weights(checkpoint, left)
+        notes.append(side_files.warning(source, left))
+    elif _is_side_file(checkpoint):
+        notes.append(f"{source} has no weights. All that is read is {listed(sorted(checkpoint.files))}.")
+    notes += checkpoint.notes
+    notes += side_files.quantization_warning(location)
+    return replace(checkpoint, left=tuple(left), notes=tuple(notes))
+
+
+def read_checkpoint(location: Location) -> Checkpoint:
+    """The checkpoint at `location`, with no account of what lies beside it."""
+    with parsing(location):
+        checkpoint = _read_folder(location) if location.is_folder() else detect.read_file(location)
+        for trainer in trainers():
+            checkpoint = trainer.amend(checkpoint)
+        return checkpoint
+
+
+def _read_folder(folder: Location) -> Checkpoint:
+    match = detect.match_folder(folder)
+    if match is None:
+        raise _no_checkpoint_in(folder)
+    for trainer in trainers():
+        trainer.check_rank_files(folder, match.rank_files)
+    return replace(match.read(), location=folder)
+
+
+def _file_warnings(file: Location) -> list[str]:
+    """The user named this file, so its neighbours are no concern of ours, unless it is only a part of a whole."""
+    warnings = shard_index.lone_shard_warning(file)
+    for trainer in trainers():
+        warnings += trainer.file_warnings(file)
+    return warnings
+
+
+def _not_downloaded(folder: Location, remote_files: list[str]) -> list[str]:
+    """The files on the Hub that may hold state, and that the local copy lacks."""
+    absent = [name for name in remote_files if not (folder / name).exists()]
+    with_state = [name for name in absent if not side_files.is_harmless(posixpath.basename(name))]
+    return side_files.fold(with_state)
+
+
+def _is_side_file(checkpoint: Checkpoint) -> bool:
+    """Whether it is only what some trainer saves beside the weights."""
+    return any(all(map(trainer.is_side_file, checkpoint.files)) for trainer in trainers())
+
+
+def _check_has_weights(checkpoint: Checkpoint, left: list[str]) -> None:
+    """Refuse a side file, such as a scheduler's, that was all that could be read of a trainer's folder."""
+    leaves = flatten(checkpoint.tree).values()
+    has_data = any(isinstance(leaf, LazyTensor) and leaf.nbytes for leaf in leaves)
+    if has_data and not _is_side_file(checkpoint):
+        return
+    has_refusals = any(isinstance(leaf, Refused) for leaf in leaves)
+    if has_refusals and checkpoint.format != torch_file.NAME:
+        return  # planning gives those entries' own causes
+    raise BridgeError(
+        f"All that can be read as a checkpoint in {checkpoint.location} is {listed(sorted(checkpoint.files))}, and "
+        f"that holds no weights. The folder also has {', '.join(left)}. Name the file or the folder that you want."
+    )
+
+
+def _no_checkpoint_in(folder: Location) -> BridgeError:
+    """The error for a folder that is no checkpoint, which suggests one inside it that does open."""
+    held = folder.names()
+    if not held:
+        return Unfinished(folder, "it is an empty folder, and not a checkpoint")
+    inside = sorted(_checkpoints_in(folder, _SEARCH_DEPTH), key=lambda name: (len(name), name.split("/")))
+    if not inside:
+        return NotACheckpoint(
+            f"{folder} is not a checkpoint in a known format: {registry.titles()}. It holds {listed(held, 10)}."
+        )
+    contents = f"no checkpoint itself, but has {listed(inside, 10)} inside"
+    if _are_steps(inside):
+        contents = "the steps of a run"
+    errors = []
+    for name in reversed(inside[-_MOST_TRIED:]):
+        try:
+            open_checkpoint(folder / name)
+        except BridgeError as error:
+            errors.append(error)
+        else:
+            return BridgeError(f"{folder} holds {contents}. Name one of them, such as {folder / name}.")
+    return BridgeError(f"{folder} holds {contents}, and the last cannot be read. {errors[0]}")
+
+
+def _are_steps(names: list[str]) -> bool:
+    """Whether the names all end in a number, and differ in nothing but their numbers."""
+    unnumbered = {re.sub(r"\d+", "", name) for name in names}
+    return len(unnumbered) == 1 and all(re.search(r"\d$", name) for name in names)
+
+
+def _checkpoints_in(folder: Location, depth: int, prefix: str = "") -> Iterator[str]:
+    """The relative names of the folders, down to `depth` below this one, that look like checkpoints."""
+    for name in folder.folders():
+        if name.startswith(".") or orbax.TEMPORARY in name:
+            continue
+        try:
+            match = detect.match_folder(folder / name)
+        except OSError:
+            continue
+        if match:
+            yield prefix + name
+        elif depth > 1:
+            yield from _checkpoints_in(folder / name, depth - 1, f"{prefix}{name}/")

@@ -1,0 +1,192 @@
+"""The store of the local file system, and of whatever is mounted in it."""
+
+import errno
+import fcntl
+import os
+import stat
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from bridge.core.errors import BridgeError, Damaged
+from bridge.storage.byte_sources import ByteSource, runs
+from bridge.storage.store import Kind, Location, TensorStoreSpec
+
+_FEW_RUNS = 4
+_FLOCK = struct.Struct("hhqqi4x")  # Linux's struct flock: type, whence, start, length, process
+_NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.EBADF, errno.ELOOP)
+
+
+@dataclass(frozen=True)
+class LocalStore:
+    """The `Store` whose files are this machine's own."""
+
+    def describe(self, path: PurePosixPath) -> str:
+        """The path itself."""
+        return str(path)
+
+    def kind(self, path: PurePosixPath) -> Kind:
+        """What lies at `path`. A link that leads nowhere counts as missing."""
+        try:
+            mode = os.stat(path).st_mode
+        except OSError as error:
+            if error.errno not in _NOTHING_THERE:
+                raise
+            return Kind.MISSING
+        except ValueError:  # a name that no file can have
+            return Kind.MISSING
+        if stat.S_ISREG(mode):
+            return Kind.FILE
+        if stat.S_ISDIR(mode):
+            return Kind.FOLDER
+        return Kind.OTHER
+
+    def list(self, folder: PurePosixPath) -> dict[str, Kind]:
+        """What a folder holds, in the order of the names."""
+        with os.scandir(folder) as entries:
+            kinds = {entry.name: _kind_of(entry) for entry in entries}
+        return {name: kinds[name] for name in sorted(kinds)}
+
+    def resolve(self, path: PurePosixPath) -> PurePosixPath:
+        """The absolute path, with no link in it."""
+        return PurePosixPath(os.path.realpath(path))
+
+    def open(self, file: PurePosixPath) -> ByteSource:
+        """The file as it is now. No descriptor is held between reads."""
+        return LocalFile(file)
+
+    def make_folder(self, folder: PurePosixPath) -> None:
+        """Make an empty folder, in one that exists."""
+        os.mkdir(folder)
+
+    def put(self, file: PurePosixPath, data: bytes | memoryview) -> None:
+        """Store a whole file."""
+        with open(file, "wb") as stream:
+            stream.write(data)
+
+    def create(self, file: PurePosixPath) -> None:
+        """Make an empty file."""
+        os.close(os.open(file, os.O_WRONLY | os.O_CREAT, 0o666))
+
+    def write_at(self, file: PurePosixPath, offsets: Sequence[int], data: memoryview, shared: bool) -> None:
+        """Write an equal run of `data` at each offset of a file that exists."""
+        flags = os.O_WRONLY
+        if shared:
+            # An NFS client writes back whole pages, with its stale copy of the other hosts' bytes, unless the write is
+            # synchronous or under a byte-range lock. A lock spares a block of many runs from waiting for the disk at
+            # each.
+            if len(offsets) > _FEW_RUNS and _write_locked(file, offsets, data):
+                return
+            flags |= os.O_DSYNC
+        with _opened(file, flags) as descriptor:
+            pwrite(descriptor, offsets, data)
+
+    def tensorstore_spec(self, folder: PurePosixPath) -> TensorStoreSpec:
+        """TensorStore's own file driver."""
+        return TensorStoreSpec({"driver": "file", "path": f"{Path(folder).absolute()}/"})
+
+
+def on_disk(path: str | os.PathLike[str]) -> Location:
+    """The location of a local path."""
+    return Location(LocalStore(), PurePosixPath(path))
+
+
+def disk_path(location: Location) -> Path:
+    """The local path of a location, for work that only a file system can do: renames, locks, links, permissions."""
+    if not isinstance(location.store, LocalStore):
+        raise BridgeError(f"{location} is not on a file system. Use a local or mounted path.")
+    return Path(location.path)
+
+
+class LocalFile(ByteSource):
+    """A file as it was when this was made. Reading fails if it has changed since."""
+
+    def __init__(self, path: PurePosixPath) -> None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Damaged(path.parent, f"{path.name} is missing") from None
+        if not stat.S_ISREG(status.st_mode):
+            raise Damaged(path.parent, f"{path.name} is not a regular file")
+        self.name = str(path)
+        self.size = status.st_size
+        self._version = _version(status)
+
+    def read(self, offsets: Sequence[int], out: memoryview) -> None:
+        """Fill `out` with runs of equal length, one from each offset."""
+        try:
+            with open(self.name, "rb", buffering=0) as file:
+                is_complete = pread(file.fileno(), offsets, out)
+                status = os.fstat(file.fileno())
+        except OSError as error:
+            raise BridgeError(f"{self.name} cannot be read: {error.strerror}.") from error
+        if _version(status) != self._version:
+            raise BridgeError(f"{self.name} changed while it was being read. Wait for its writer, then try again.")
+        if not is_complete:
+            raise Damaged(self.name, "it ends too early")
+
+
+def pread(descriptor: int, offsets: Sequence[int], out: memoryview) -> bool:
+    """Fill `out` with an equal run from each offset. False if the file ends first."""
+    for offset, run in runs(offsets, out):
+        while run:
+            count = os.preadv(descriptor, [run], offset)
+            if not count:
+                return False
+            offset += count
+            run = run[count:]
+    return True
+
+
+def pwrite(descriptor: int, offsets: Sequence[int], data: memoryview) -> None:
+    """Write an equal run of `data` at each offset."""
+    for offset, run in runs(offsets, data):
+        while run:
+            count = os.pwrite(descriptor, run, offset)
+            offset += count
+            run = run[count:]
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _kind_of(entry: os.DirEntry[str]) -> Kind:
+    if entry.is_symlink():
+        return Kind.LINK
+    if entry.is_file():
+        return Kind.FILE
+    if entry.is_dir():
+        return Kind.FOLDER
+    return Kind.OTHER
+
+
+@contextmanager
+def _opened(file: PurePosixPath, flags: int) -> Iterator[int]:
+    descriptor = os.open(file, flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _write_locked(file: PurePosixPath, offsets: Sequence[int], data: memoryview) -> bool:
+    """False, with nothing written, where the system or the file system has no byte-range locks."""
+    if not hasattr(fcntl, "F_OFD_SETLKW"):  # a process's own locks would end when any of its threads closed the file
+        return False
+    start = min(offsets)
+    end = max(offsets) + data.nbytes // len(offsets)
+    lock = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0)
+    unlock = _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
+    with _opened(file, os.O_WRONLY) as descriptor:
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW, lock)
+        except OSError:
+            return False
+        try:
+            pwrite(descriptor, offsets, data)
+        finally:  # a child that was forked meanwhile would hold the lock beyond our close
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, unlock)
+    return True

@@ -1,0 +1,168 @@
+"""The `Store` that every reader and writer stands on, and the `Location` of a file or a folder in one."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from bridge.storage.byte_sources import ByteSource
+
+if TYPE_CHECKING:
+    import tensorstore
+
+
+class Kind(enum.Enum):
+    """What lies at a path."""
+
+    MISSING = enum.auto()
+    FILE = enum.auto()
+    FOLDER = enum.auto()
+    LINK = enum.auto()  # only in a listing, which does not follow links
+    OTHER = enum.auto()  # a pipe, a socket or a device
+
+
+class TensorStoreSpec(NamedTuple):
+    """How TensorStore reaches a folder: the JSON spec of a key-value store, and any context that it needs."""
+
+    json: dict[str, object]
+    context: tensorstore.Context | None = None
+
+
+class Store(Protocol):
+    """A place that keeps files, such as the local file system.
+
+    Any method may be called from several threads, and raises OSError when the store fails. A store must be hashable,
+    and picklable if several ranks are to write to it.
+    """
+
+    def describe(self, path: PurePosixPath) -> str:
+        """The path as messages show it."""
+
+    def kind(self, path: PurePosixPath) -> Kind:
+        """What lies at `path`, after any links."""
+
+    def list(self, folder: PurePosixPath) -> dict[str, Kind]:
+        """What a folder holds, in the order of the names."""
+
+    def resolve(self, path: PurePosixPath) -> PurePosixPath:
+        """The absolute path, with no link in it."""
+
+    def open(self, file: PurePosixPath) -> ByteSource:
+        """The file, for ranged reads. Raises `Damaged` if there is no such file."""
+
+    def make_folder(self, folder: PurePosixPath) -> None:
+        """Make an empty folder, in one that exists."""
+
+    def put(self, file: PurePosixPath, data: bytes | memoryview) -> None:
+        """Store a whole file."""
+
+    def create(self, file: PurePosixPath) -> None:
+        """Make an empty file, for `write_at` to fill."""
+
+    def write_at(self, file: PurePosixPath, offsets: Sequence[int], data: memoryview, shared: bool) -> None:
+        """Write an equal run of `data` at each offset. With `shared`, other hosts may write the bytes beside them.
+
+        It never creates the file: one that has vanished would come back with zeros for all that was written before.
+        """
+
+    def tensorstore_spec(self, folder: PurePosixPath) -> TensorStoreSpec:
+        """How TensorStore reads and writes the files in `folder`."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path in a store. It is used much as a `pathlib.Path` is, and all its I/O goes to the store."""
+
+    store: Store
+    path: PurePosixPath
+
+    def __str__(self) -> str:
+        return self.store.describe(self.path)
+
+    def __truediv__(self, name: str) -> Location:
+        return Location(self.store, self.path / name)
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        return self.path.name
+
+    @property
+    def suffix(self) -> str:
+        """The extension of the name, with its dot."""
+        return self.path.suffix
+
+    @property
+    def parent(self) -> Location:
+        """The folder that holds this."""
+        return Location(self.store, self.path.parent)
+
+    def resolve(self) -> Location:
+        """The same place, under an absolute path with no link in it."""
+        return Location(self.store, self.store.resolve(self.path))
+
+    def exists(self) -> bool:
+        """Whether anything lies here."""
+        return self.store.kind(self.path) is not Kind.MISSING
+
+    def is_file(self) -> bool:
+        """Whether this is a regular file, or a link to one."""
+        return self.store.kind(self.path) is Kind.FILE
+
+    def is_folder(self) -> bool:
+        """Whether this is a folder, or a link to one."""
+        return self.store.kind(self.path) is Kind.FOLDER
+
+    def entries(self) -> dict[str, Kind]:
+        """What this folder holds, in the order of the names. Links are not followed."""
+        return self.store.list(self.path)
+
+    def names(self, pattern: str = "*") -> list[str]:
+        """The sorted names in this folder that fit a glob."""
+        return [name for name in self.entries() if fnmatchcase(name, pattern)]
+
+    def folders(self) -> list[str]:
+        """The sorted names of the folders in this folder, and of the links to folders."""
+        return [name for name, kind in self.entries().items() if self.holds_folder(name, kind)]
+
+    def holds_folder(self, name: str, kind: Kind) -> bool:
+        """Whether one of `entries()` is a folder or leads to one. Only a link costs a call to the store."""
+        if kind is Kind.LINK:
+            return (self / name).is_folder()
+        return kind is Kind.FOLDER
+
+    def walk(self, prefix: str = "") -> Iterator[str]:
+        """The relative name of everything below this folder that is not a folder. Links are not followed."""
+        for name, kind in self.entries().items():
+            if kind is Kind.FOLDER:
+                yield from (self / name).walk(f"{prefix}{name}/")
+            else:
+                yield prefix + name
+
+    def open(self) -> ByteSource:
+        """This file, for ranged reads."""
+        return self.store.open(self.path)
+
+    def make_folder(self) -> None:
+        """Make an empty folder here."""
+        self.store.make_folder(self.path)
+
+    def put(self, data: bytes | memoryview) -> None:
+        """Store a whole file here."""
+        self.store.put(self.path, data)
+
+    def create(self) -> None:
+        """Make an empty file here, for `write_at` to fill."""
+        self.store.create(self.path)
+
+    def write_at(self, offsets: Sequence[int], data: bytes | memoryview, shared: bool = False) -> None:
+        """Write an equal run of `data` at each offset. With `shared`, other hosts may write the bytes beside them."""
+        self.store.write_at(self.path, offsets, memoryview(data), shared)
+
+    def tensorstore_spec(self) -> TensorStoreSpec:
+        """How TensorStore reads and writes the files in this folder."""
+        return self.store.tensorstore_spec(self.path)
