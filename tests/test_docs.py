@@ -78,7 +78,18 @@ def test_links_lead_somewhere():
     assert links and not [link for page, link in links if not (page.parent / link).exists()]
 
 
-@pytest.mark.parametrize("module", ["api", "core.tree", "rules.statements", "rules.presets"])
+@pytest.mark.parametrize(
+    "module",
+    [
+        "api",
+        "core.errors",
+        "core.tree",
+        "interop.orbax_reader",
+        "interop.orbax_writer",
+        "rules.statements",
+        "rules.presets",
+    ],
+)
 def test_docstrings(module):
     result = doctest.testmod(importlib.import_module(f"bridge.{module}"))
     assert result.attempted and not result.failed

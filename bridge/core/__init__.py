@@ -1,1 +1,1 @@
-"""Traversal, boxes, dtypes, lazy tensors and the executor. Imports neither torch nor JAX."""
+"""What every layer builds on: trees, boxes, dtypes, lazy tensors, ranks and errors. Imports neither torch nor JAX."""

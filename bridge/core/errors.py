@@ -16,6 +16,8 @@ from types import FrameType
 from bridge.core.text import counted, folded_lines, printable
 
 _MOST_LINES = 50
+_MOST_COMPARED = 50  # difflib is slow, and a failing plan may ask for the closest name thousands of times
+_MOST_CONSIDERED = 5000
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 # What a decoder raises for bytes that are not in its format. Nothing else shows that a file is damaged.
 _UNDECODABLE: tuple[type[Exception], ...] = (
@@ -30,10 +32,23 @@ _UNDECODABLE: tuple[type[Exception], ...] = (
 
 
 class BridgeError(Exception):
-    """Base of every error that statebridge raises. The message names the key or file, and the remedy.
+    """The base of every error that statebridge raises. The message names the key or the file, and the remedy.
+
+    A call checks all that it can before it writes or changes anything, so one error may list many problems, each on a
+    line of its own. In a collective call, every rank raises with the same cause. Where torch would raise a ValueError
+    or a TypeError, the error is one of those too.
 
     Args:
         *args: The lines of the message. Control characters in them are shown spelled out.
+
+    Examples:
+        >>> import torch, bridge
+        >>> try:
+        ...     bridge.to_torch({"weight": torch.ones(2, 3)}, like={"weight": torch.empty(3, 2)})
+        ... except bridge.BridgeError as error:
+        ...     print(error)
+        1 problem. Nothing was written.
+          weight: the source (weight) is (2, 3), the template (3, 2). Add the layout "o i -> i o".
     """
 
     def __str__(self) -> str:
@@ -55,7 +70,8 @@ class Damaged(BridgeError):
         super().__init__(file, fault)
 
     def __str__(self) -> str:
-        return printable("{} is damaged or incomplete: {}. Copy or save the checkpoint again.".format(*self.args))
+        file, fault = self.args
+        return printable(f"{file} is damaged or incomplete: {fault}. Copy or save the checkpoint again.")
 
 
 class Unfinished(Damaged):
@@ -107,13 +123,14 @@ class Problems:
     """Collects faults, so that the user hears of all of them at once."""
 
     def __init__(self) -> None:
-        self._found: dict[tuple[str, str], None] = {}
+        self._faults: dict[tuple[str, str], None] = {}
 
     def __len__(self) -> int:
-        return len(self._found)
+        return len(self._faults)
 
     def add(self, name: str, fault: str) -> None:
-        self._found[name, fault] = None
+        """Record what is wrong with the entry `name`. The same fault twice counts once."""
+        self._faults[name, fault] = None
 
     @contextmanager
     def about(self, name: str) -> Iterator[None]:
@@ -127,22 +144,31 @@ class Problems:
 
     def raise_any(self, outcome: str = "Nothing was written.") -> None:
         """Raise one error for all the faults, with those that repeat in every layer on one line."""
-        if not self._found:
+        if not self._faults:
             return
-        lines = folded_lines(f"  {name}: {fault}" for name, fault in self._found)
+        lines = folded_lines(f"  {name}: {fault}" for name, fault in self._faults)
         if len(lines) > _MOST_LINES:
-            lines[_MOST_LINES:] = [f"  ... and {counted(len(lines) - _MOST_LINES, 'more line')} like these."]
-        raise InvalidValue(f"{counted(len(self._found), 'problem')}. {outcome}", *lines)
+            rest = counted(len(lines) - _MOST_LINES, "more line")
+            lines[_MOST_LINES:] = [f"  ... and {rest} like these."]
+        problems = counted(len(self._faults), "problem")
+        raise InvalidValue(f"{problems}. {outcome}", *lines)
 
 
 def nearest(name: str, names: Iterable[str]) -> str:
     """A sentence that offers the closest of `names`, with a leading space, or nothing."""
-    return f" The nearest is {close}." if (close := closest(name, names)) else ""
+    close = closest(name, names)
+    return f" The nearest is {close}." if close else ""
 
 
 def closest(name: str, names: Iterable[str]) -> str | None:
-    pool = list(names)
-    if len(pool) > 50:  # difflib is slow, and a failing plan may ask thousands of times
-        tail = name[-8:]
-        pool = sorted(pool[:5000], key=lambda other: (not other.endswith(tail), abs(len(other) - len(name))))[:50]
-    return next(iter(difflib.get_close_matches(name, pool, n=1, cutoff=0.5)), None)
+    """The one of `names` that is most like `name`, or None if none is much like it."""
+    candidates = list(names)
+    if len(candidates) > _MOST_COMPARED:
+        ending = name[-8:]
+
+        def rough_distance(other: str) -> tuple[bool, int]:
+            return not other.endswith(ending), abs(len(other) - len(name))
+
+        candidates = sorted(candidates[:_MOST_CONSIDERED], key=rough_distance)[:_MOST_COMPARED]
+    matches = difflib.get_close_matches(name, candidates, n=1, cutoff=0.5)
+    return matches[0] if matches else None

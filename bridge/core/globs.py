@@ -9,7 +9,9 @@ from functools import lru_cache
 from bridge.core import limits
 
 _RUN = r"\d{1,9}(?:\.\.\d{1,9})?"
-_SPAN = re.compile(rf"\{{({_RUN}(?:,{_RUN})*)\}}")
+_SPAN = re.compile(rf"\{{({_RUN}(?:,{_RUN})*)\}}")  # as in {0..3,7}
+_TOKEN = re.compile(r"\[!?.[^]]*\]|.", re.DOTALL)  # a set in brackets, or one character
+_WILDCARDS = {"*": ".*", "?": "."}
 
 
 def matches(name: str, globs: Iterable[str], separator: str = ".") -> bool:
@@ -27,32 +29,41 @@ def _matches(name: str, pattern: str, separator: str) -> bool:
 
 @lru_cache(maxsize=256)
 def _with_spans(pattern: str, separator: str) -> re.Pattern[str]:
+    """The regular expression for a glob that has spans."""
     expression = ""
     for position, part in enumerate(_SPAN.split(pattern)):
-        expression += _any_of(part) if position % 2 else _translated(part)
-    return re.compile(f"{expression}(?:{re.escape(separator)}.*)?", re.DOTALL)
+        is_span = position % 2 == 1
+        expression += _any_of(part) if is_span else _translated(part)
+    anything_below = f"(?:{re.escape(separator)}.*)?"
+    return re.compile(expression + anything_below, re.DOTALL)
 
 
 def _any_of(span: str) -> str:
     numbers: list[int] = []
     for run in span.split(","):
         first, _, last = run.partition("..")
-        numbers += range(int(first), int(last or first) + 1)[: limits.ENTRIES]
-    return f"(?:{'|'.join(map(str, numbers))})"
+        members = range(int(first), int(last or first) + 1)
+        numbers += members[: limits.ENTRIES]
+    choices = "|".join(map(str, numbers))
+    return f"(?:{choices})"
 
 
 def _translated(part: str) -> str:
-    """Part of a glob as part of an expression. fnmatch's own are greedy for good, so they cannot be joined."""
-    wildcards = {"*": ".*", "?": "."}
+    """Part of a glob as part of a regular expression. Those of fnmatch never backtrack, so they cannot be joined."""
     expression = ""
-    for token in re.findall(r"\[!?.[^]]*\]|.", part, re.DOTALL):
+    for token in _TOKEN.findall(part):
         if len(token) == 1:
-            expression += wildcards.get(token, re.escape(token))
+            expression += _WILDCARDS.get(token, re.escape(token))
         else:
-            members = token[1:-1].removeprefix("!")
-            negation = "^" if token.startswith("[!") else ""
-            expression += f"[{negation}{'-'.join(map(re.escape, members.split('-')))}]"
+            expression += _character_set(token)
     return expression
+
+
+def _character_set(token: str) -> str:
+    negation = "^" if token.startswith("[!") else ""
+    members = token[1:-1].removeprefix("!")
+    escaped = "-".join(map(re.escape, members.split("-")))
+    return f"[{negation}{escaped}]"
 
 
 def glob_for(name: str) -> str:

@@ -10,6 +10,8 @@ from bridge.core.globs import glob_for
 
 
 class Dialect(enum.Enum):
+    """Where the user gave the options: in a call, on the command line, or in a batch's job file."""
+
     PYTHON = enum.auto()
     COMMAND = enum.auto()
     JOB_FILE = enum.auto()
@@ -35,7 +37,7 @@ def option(name: str, value: object = None) -> str:
         return f"{name}=" if value is None else f"{name}={value!r}"
     if dialect is Dialect.JOB_FILE:
         return name if value is None else f"{name} = {json.dumps(value, ensure_ascii=False)}"
-    flag = f"--{name.replace('_', '-')}"
+    flag = "--" + name.replace("_", "-")
     if value is None or value is True:
         return flag
     values = value if isinstance(value, list) else [value]
@@ -45,7 +47,9 @@ def option(name: str, value: object = None) -> str:
 def _quoted(value: object) -> str:
     """Text is always quoted, since folding may yet put braces in it."""
     quoted = shlex.quote(str(value))
-    return f"'{quoted}'" if isinstance(value, str) and not quoted.startswith("'") else quoted
+    if isinstance(value, str) and not quoted.startswith("'"):
+        return f"'{quoted}'"
+    return quoted
 
 
 def setting(name: str, value: object) -> str:
@@ -53,7 +57,9 @@ def setting(name: str, value: object) -> str:
     dialect = _dialects[-1]
     if dialect is Dialect.COMMAND:
         return f"--set {name}={value}"
-    return option(f"set.{name}" if dialect is Dialect.JOB_FILE else name, value)
+    if dialect is Dialect.JOB_FILE:
+        return option(f"set.{name}", value)
+    return option(name, value)
 
 
 def excluding(*names: str) -> str:

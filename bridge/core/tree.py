@@ -1,5 +1,7 @@
 """The one traversal of nested state, and the names of its entries."""
 
+from __future__ import annotations
+
 import sys
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -8,10 +10,13 @@ from typing import Any
 
 from bridge.core import limits
 from bridge.core.errors import BridgeError, InvalidValue
+from bridge.types import Tree
 
-KeyPath = tuple[Any, ...]
-DROP: Any = object()
+KeyPath = tuple[Any, ...]  # the keys that lead from the root of a tree to one of its nodes
+DROP: Any = object()  # what the function of a `walk` returns to leave a leaf out
 PLAIN = (bool, int, float, str, bytes, BytesIO, type(None))
+
+_ARRAY_TYPES = [("torch", "Tensor"), ("torch", "Size"), ("jax", "Array"), ("numpy", "ndarray"), ("numpy", "generic")]
 
 
 class Index(int):
@@ -21,11 +26,12 @@ class Index(int):
 
 
 def is_namedtuple(node: Any) -> bool:
+    """Whether `node` is a namedtuple, as Optax's states are."""
     return isinstance(node, tuple) and hasattr(node, "_fields")
 
 
 def children(node: Any) -> list[tuple[Any, Any]] | None:
-    """The keys and children of a container, or None for a leaf."""
+    """The keys and children of a container, or None for a leaf. Tuple subclasses such as `torch.Size` are leaves."""
     if isinstance(node, Mapping):
         return list(node.items())
     if not issubclass(type(node), list | tuple):
@@ -38,12 +44,20 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
 
 
 def rebuild(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
-    """A container of the same kind as `node`, with these keys and children."""
-    if not isinstance(node, Mapping):
-        while pairs[-1][1] is DROP and not is_namedtuple(node):
-            pairs.pop()
-        items = [None if child is DROP else child for _, child in pairs]  # a hole keeps later positions
-        return node._make(items) if is_namedtuple(node) else tuple(items) if isinstance(node, tuple) else items
+    """A container of the same kind as `node`, with these keys and children, but for those that are DROP."""
+    if isinstance(node, Mapping):
+        return _rebuild_mapping(node, pairs)
+
+    has_fields = is_namedtuple(node)
+    while not has_fields and pairs[-1][1] is DROP:
+        pairs.pop()
+    items = [None if child is DROP else child for _, child in pairs]  # a hole keeps later positions
+    if has_fields:
+        return node._make(items)
+    return tuple(items) if isinstance(node, tuple) else items
+
+
+def _rebuild_mapping(node: Mapping, pairs: list[tuple[Any, Any]]) -> dict:
     kept = {key: child for key, child in pairs if child is not DROP}
     if isinstance(node, OrderedDict):
         ordered = OrderedDict(kept)
@@ -52,7 +66,9 @@ def rebuild(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
         return ordered
     if isinstance(node, defaultdict):
         return defaultdict(node.default_factory, kept)
-    return Counter(kept) if isinstance(node, Counter) else kept
+    if isinstance(node, Counter):
+        return Counter(kept)
+    return kept
 
 
 def walk(fn: Callable[[KeyPath, Any], Any], tree: Any) -> Any:
@@ -73,7 +89,9 @@ def walk(fn: Callable[[KeyPath, Any], Any], tree: Any) -> Any:
         if seen > limits.ENTRIES:
             raise BridgeError(f"The state has more than {limits.ENTRIES:,} entries, which is the limit.")
         pairs = [(key, visit((*path, key), child)) for key, child in pairs]
-        return DROP if all(child is DROP for _, child in pairs) else rebuild(node, pairs)
+        if all(child is DROP for _, child in pairs):
+            return DROP
+        return rebuild(node, pairs)
 
     result = visit((), tree)
     return {} if result is DROP else result
@@ -91,39 +109,43 @@ def flatten(tree: Any) -> dict[KeyPath, Any]:
     return entries
 
 
+class _Branch(dict):
+    """A container that `nest` is filling, as opposed to a leaf that is a dict."""
+
+
 def nest(entries: Mapping[KeyPath, Any]) -> Any:
     """The inverse of `flatten`, in plain dicts and lists. Gaps in a list hold None."""
-
-    class Node(dict):
-        pass
-
-    def finish(node: Any) -> Any:
-        if not isinstance(node, Node):
-            return node
-        if node and all(isinstance(key, Index) for key in node):
-            if not 0 <= min(node) <= max(node) < limits.ENTRIES:
-                raise BridgeError(f"A list position is outside 0 to {limits.ENTRIES:,}, which is the limit.")
-            return [finish(node.get(position)) for position in range(max(node) + 1)]
-        return {key: finish(child) for key, child in node.items()}
-
     if () in entries:
         return entries[()]
-    root = Node()
+    root = _Branch()
     for path, leaf in entries.items():
         if len(path) > limits.DEPTH:
             raise BridgeError(f"{dotted(path[:5])}... is nested over {limits.DEPTH} deep, which is the limit.")
         node: Any = root
         for key in path[:-1]:
-            node = node.setdefault(key, Node())
-            if not isinstance(node, Node):
+            node = node.setdefault(key, _Branch())
+            if not isinstance(node, _Branch):
                 break
-        if not isinstance(node, Node) or path[-1] in node:
+        if not isinstance(node, _Branch) or path[-1] in node:
             raise BridgeError(f"{slashed(path)} is both an entry and the parent of another. Rename one of them.")
         node[path[-1]] = leaf
-    return finish(root)
+    return _as_containers(root)
+
+
+def _as_containers(node: Any) -> Any:
+    """`node` with each branch made a dict, or a list if all its keys are positions."""
+    if not isinstance(node, _Branch):
+        return node
+    if not node or not all(isinstance(key, Index) for key in node):
+        return {key: _as_containers(child) for key, child in node.items()}
+    last = max(node)
+    if min(node) < 0 or last >= limits.ENTRIES:
+        raise BridgeError(f"A list position is outside 0 to {limits.ENTRIES:,}, which is the limit.")
+    return [_as_containers(node.get(position)) for position in range(last + 1)]
 
 
 def branch(tree: Any, path: KeyPath) -> Any:
+    """The node of `tree` at `path`."""
     for key in path:
         tree = getattr(tree, key) if is_namedtuple(tree) else tree[key]
     return tree
@@ -135,10 +157,12 @@ def is_empty(leaf: Any) -> bool:
 
 
 def dotted(path: KeyPath) -> str:
+    """A path as torch spells its keys: "layers.0.weight"."""
     return ".".join(map(str, path))
 
 
 def slashed(path: KeyPath) -> str:
+    """A path as JAX's libraries spell it: "layers/0/kernel"."""
     return "/".join(map(str, path))
 
 
@@ -154,28 +178,55 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def map_state(fn: Callable[[Any], Any], state: Any) -> Any:
-    """Apply `fn` to every leaf of `state`, and return the results in the same containers.
+def map_state(fn: Callable[[Any], Any], state: Tree) -> Any:
+    """Apply a function to every leaf of a state, and return the results in the same containers.
 
-    Dicts, lists and tuples are entered. The leaves are Tensor, DTensor, ShardedTensor, jax.Array, NumPy arrays and
-    plain values. Anything else could hide a tensor, so it is an error that names its path. `state` is not changed.
+    Dicts, lists and tuples are entered. Namedtuples, `OrderedDict` (with a state dict's module versions),
+    `defaultdict` and `Counter` keep their types, and other mappings become dicts. The leaves are Tensor, DTensor,
+    ShardedTensor, `torch.Size`, `jax.Array`, NumPy arrays and scalars, and plain values: numbers, strings, bytes,
+    `BytesIO` and None. The call copies no tensor, and is not collective unless `fn` is.
 
-    >>> map_state(lambda x: x * 2, {"a": [1, (2, 3)], "b": {}})
-    {'a': [2, (4, 6)], 'b': {}}
+    Args:
+        fn: Called once for each leaf, in order. A tensor that is under two keys is passed twice.
+        state: A state dict or a pytree of those containers. It is not changed.
+
+    Returns:
+        New containers, with what `fn` returned in the place of each leaf.
+
+    Raises:
+        BridgeError: If a leaf is of any other type, since it could hide a tensor. The message names its path, and the
+            error is a ValueError too. Also if `state` contains itself.
+
+    Examples:
+        >>> import torch, bridge
+        >>> state = {"model": {"weight": torch.ones(2)}, "betas": (0.9, 0.999)}
+        >>> bridge.map_state(lambda leaf: leaf.half() if torch.is_tensor(leaf) else leaf, state)
+        {'model': {'weight': tensor([1., 1.], dtype=torch.float16)}, 'betas': (0.9, 0.999)}
+        >>> bridge.map_state(lambda leaf: leaf * 2, {"a": [1, (2, 3)], "b": {}})
+        {'a': [2, (4, 6)], 'b': {}}
     """
-    arrays = [("torch", "Tensor"), ("torch", "Size"), ("jax", "Array"), ("numpy", "ndarray"), ("numpy", "generic")]
 
     def apply(path: KeyPath, leaf: Any) -> Any:
         if children(leaf) is not None:
-            return leaf if isinstance(leaf, tuple) else [] if isinstance(leaf, list) else rebuild(leaf, [])
-        if not (isinstance(leaf, PLAIN) or any(is_instance(leaf, *array) for array in arrays)):
-            raise unknown_leaf(path, leaf)
-        return fn(leaf)
+            return _empty_like(leaf)
+        if isinstance(leaf, PLAIN) or any(is_instance(leaf, module, name) for module, name in _ARRAY_TYPES):
+            return fn(leaf)
+        raise unknown_leaf(path, leaf)
 
     return walk(apply, state)
 
 
-def unknown_leaf(path: KeyPath, leaf: Any) -> InvalidValue:
+def _empty_like(container: Any) -> Any:
+    """An empty container that shares nothing mutable with this empty one."""
+    if isinstance(container, tuple):
+        return container
+    if isinstance(container, list):
+        return []
+    return _rebuild_mapping(container, [])
+
+
+def unknown_leaf(path: KeyPath, leaf: object) -> InvalidValue:
+    """The error for a leaf that could hide a tensor."""
     return InvalidValue(
         f"{dotted(path) or 'The state'} is a {type(leaf).__qualname__}, which is neither a tensor nor a plain value. "
         "Turn it into dicts, lists and tuples, or take it out of the state."

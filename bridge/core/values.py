@@ -32,13 +32,21 @@ HARMLESS = frozenset(
 
 @dataclass(frozen=True)
 class Pickled:
-    """The recipe for an object, as a pickle gives it. With no `args`, it is the global itself, such as a dtype."""
+    """The recipe for an object, as a pickle gives it.
+
+    Attributes:
+        name: The class or global, with its module.
+        args: The arguments that make the object. With none, it is the global itself, such as a dtype.
+        state: What the object is given afterwards, as by `__setstate__`.
+        items: What is appended to it.
+        called: Whether it is made by `cls(*args)`, and not by `cls.__new__(cls, *args)`.
+    """
 
     name: str
     args: tuple | None = None
     state: Any = None
     items: tuple = ()
-    called: bool = True  # `cls(*args)`, and not `cls.__new__(cls, *args)`
+    called: bool = True
 
     def __repr__(self) -> str:
         return self.name
@@ -46,33 +54,43 @@ class Pickled:
     def __hash__(self) -> int:
         return hash(self.name)
 
-    def build(self, tensor: Any) -> Any:
-        """The object, with `tensor(lazy)` for each tensor inside it."""
+    def build(self, load: Callable[[LazyTensor], Any]) -> Any:
+        """The object, with `load(tensor)` for each tensor inside it."""
         if self.name not in HARMLESS:
             raise BridgeError(f"{self.name} is not on the allow-list.")
         module, _, name = self.name.rpartition(".")
         cls = getattr(importlib.import_module(module), name)
         if self.args is None:
             return cls
-        args, state, items = built((self.args, self.state, self.items), tensor)
+        args, state, items = built((self.args, self.state, self.items), load)
         try:
             value = cls(*args) if self.called else cls.__new__(cls, *args)
             if items:
                 value.extend(items)
             if state is not None:
-                value.__setstate__(state) if hasattr(value, "__setstate__") else vars(value).update(state)
+                _set_state(value, state)
         except Exception as error:
             raise BridgeError(f"A stored {self.name} is damaged: {error}. Exclude it.") from error
         return value
 
 
-def built(value: Any, tensor: Any) -> Any:
-    """`value` with every recipe in it built."""
+def _set_state(value: Any, state: Any) -> None:
+    """Do as `pickle.load` does."""
+    if hasattr(value, "__setstate__"):
+        value.__setstate__(state)
+    else:
+        vars(value).update(state)
+
+
+def built(value: Any, load: Callable[[LazyTensor], Any]) -> Any:
+    """`value` with every recipe in it built, and `load(tensor)` in the place of each lazy tensor."""
 
     def build(_: object, leaf: Any) -> Any:
         if isinstance(leaf, Pickled):
-            return leaf.build(tensor)
-        return tensor(leaf) if isinstance(leaf, LazyTensor) else leaf
+            return leaf.build(load)
+        if isinstance(leaf, LazyTensor):
+            return load(leaf)
+        return leaf
 
     return walk(build, value)
 
@@ -95,7 +113,9 @@ class Faulty(Refused):
 
     @classmethod
     def of(cls, error: BridgeError) -> "Faulty":
-        return cls(f"cannot be read: {str(error).removesuffix('.')}", error)
+        """The entry for something whose reading raised `error`."""
+        cause = str(error).removesuffix(".")
+        return cls(f"cannot be read: {cause}", error)
 
 
 def entry_or_fault(read: Callable[..., Any], *args: Any) -> Any:
@@ -114,4 +134,8 @@ def raise_faults(tree: Any) -> None:
 
 
 def refusal_in(value: Any) -> Refused | None:
-    return next((leaf for leaf in flatten(value).values() if isinstance(leaf, Refused)), None)
+    """The first entry in `value` that is refused, if there is one."""
+    for leaf in flatten(value).values():
+        if isinstance(leaf, Refused):
+            return leaf
+    return None
