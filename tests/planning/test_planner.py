@@ -7,6 +7,7 @@ import torch
 
 import bridge
 from bridge import Keep, Rule, Rules, Sections, Skip, Tie
+from bridge.planning import weights
 from tests.support import stock, training
 
 
@@ -261,3 +262,25 @@ def test_a_mistake_names_the_file_the_rule_and_the_field(text, message, tmp_path
     (tmp_path / "mine.toml").write_text(text)
     with pytest.raises(bridge.BridgeError, match=f"mine.toml.*{message}"):
         bridge.plan({"a": torch.ones(1)}, rules=tmp_path / "mine.toml")
+
+
+def test_a_reading_that_the_rules_rule_out_is_not_planned(monkeypatch):
+    planned_roots = []
+    plan_model = weights.plan_model
+
+    def spy(context, optimizer):
+        planned_roots.append(context.source.root)
+        plan_model(context, optimizer)
+
+    monkeypatch.setattr(weights, "plan_model", spy)
+    plan = bridge.plan({"model": {"a.weight": torch.ones(2)}}, rules=Rule("model.a.weight", "a/kernel"))
+    assert [entry.destination for entry in plan.entries] == ["a/kernel"]
+    assert type(plan.entries[0].status) is str
+    assert planned_roots == [()]
+
+
+def test_the_way_back_shows_the_stored_name_of_a_boxed_entry(tmp_path):
+    state = {"a": {"kernel": {"value": jax.numpy.ones((2, 3))}}}
+    bridge.convert(state, tmp_path / "out.safetensors", rules=Rule("a.weight", "a/kernel", "o i -> i o"))
+    (entry,) = bridge.plan(tmp_path / "out.safetensors", to="orbax").entries
+    assert (entry.source, entry.destination, entry.layout) == ("a.weight", "a/kernel/value", "o i -> i o")
