@@ -83,9 +83,13 @@ def test_links_lead_somewhere():
     [
         "api",
         "core.errors",
+        "core.sharding",
         "core.tree",
         "interop.orbax_reader",
         "interop.orbax_writer",
+        "pytorch.gather",
+        "pytorch.get_state",
+        "pytorch.set_state",
         "rules.statements",
         "rules.presets",
     ],

@@ -116,10 +116,10 @@ class Sharding(NamedTuple):
         """Whether the two meanings of a strided placement differ here, so that the shards' shapes have to tell."""
         if not any(placement and placement.stride > 1 for placement in self.placements):
             return False
-        return self.holders() != self._replace(nested=False).holders()
+        return self.holders() != self._replace(nested=not self.nested).holders()
 
     def fitted_to(self, shapes: Mapping[Coordinate, Shape]) -> "Sharding":
-        """This sharding, nested or not, whichever gives the shards these shapes. If both do, they hold the same.
+        """This sharding, nested or not, whichever gives the shards these shapes. If both do, it is nested.
 
         Raises:
             InvalidValue: If neither does.

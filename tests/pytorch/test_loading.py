@@ -370,3 +370,15 @@ def test_an_optimizers_own_state_that_lacks_a_slot_is_loaded_with_a_warning(name
     with pytest.warns(UserWarning, match=f"weight, {name} cannot step without {slot}"):
         bridge.set_state(model, optimizer, state=state)
     stock.assert_same_tensors(whole(model, optimizer), state)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_dtype_that_numpy_lacks_is_checked_and_loaded():
+    model = nn.Module()
+    model.register_buffer("phase", torch.zeros(3, dtype=torch.complex32))
+    ones = torch.ones(3, dtype=torch.complex64)
+    with pytest.raises(bridge.BridgeError, match=r"the state has \(2,\), and the model \(3,\)"):
+        bridge.set_state(model, state={"model": {"phase": ones[:2].to(torch.complex32)}})
+    with pytest.warns(UserWarning, match="narrower dtype"):
+        bridge.set_state(model, state={"model": {"phase": ones}})
+    assert torch.equal(model.phase.to(torch.complex64), ones)
