@@ -18,6 +18,8 @@ if _typing.TYPE_CHECKING:
     from bridge.rules.presets import preset
     from bridge.rules.statements import Fuse, Keep, Rule, Rules, Sections, Skip, Tie
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BridgeError",
     "Fuse",
@@ -49,27 +51,40 @@ __all__ = [
 
 # Names are imported on first use, since torch and JAX take seconds.
 _MODULES = {
-    "api": "convert inspect plan to_jax to_torch verify",
-    "core.errors": "BridgeError",
-    "core.tree": "map_state",
-    "interop.infer_rules": "infer_rules",
-    "interop.to_optax": "to_optax",
-    "interop.orbax_reader": "OrbaxReader",
-    "interop.orbax_writer": "OrbaxWriter",
-    "rules.presets": "preset",
-    "rules.statements": "Fuse Keep Rule Rules Sections Skip Tie",
-    "pytorch.gather": "gather",
-    "pytorch.get_state": "get_state",
-    "pytorch.set_state": "set_state",
-    "reports.results": "Plan Report Summary",
+    "BridgeError": "bridge.core.errors",
+    "Fuse": "bridge.rules.statements",
+    "Keep": "bridge.rules.statements",
+    "OrbaxReader": "bridge.interop.orbax_reader",
+    "OrbaxWriter": "bridge.interop.orbax_writer",
+    "Plan": "bridge.reports.results",
+    "Report": "bridge.reports.results",
+    "Rule": "bridge.rules.statements",
+    "Rules": "bridge.rules.statements",
+    "Sections": "bridge.rules.statements",
+    "Skip": "bridge.rules.statements",
+    "Summary": "bridge.reports.results",
+    "Tie": "bridge.rules.statements",
+    "convert": "bridge.api",
+    "gather": "bridge.pytorch.gather",
+    "get_state": "bridge.pytorch.get_state",
+    "infer_rules": "bridge.interop.infer_rules",
+    "inspect": "bridge.api",
+    "map_state": "bridge.core.tree",
+    "plan": "bridge.api",
+    "preset": "bridge.rules.presets",
+    "set_state": "bridge.pytorch.set_state",
+    "to_jax": "bridge.api",
+    "to_optax": "bridge.interop.to_optax",
+    "to_torch": "bridge.api",
+    "verify": "bridge.api",
 }
 
 
 def __getattr__(name: str) -> object:
-    for module, names in _MODULES.items():
-        if name in names.split():
-            return getattr(_importlib.import_module(f"bridge.{module}"), name)
-    raise AttributeError(f"module 'bridge' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'bridge' has no attribute {name!r}")
+    module = _importlib.import_module(_MODULES[name])
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,9 @@
-"""The verbs. docs/api.md describes their arguments."""
+"""The verbs: `to_jax`, `to_torch`, `convert`, `plan`, `inspect` and `verify`."""
 
-import os
-from collections.abc import Callable, Iterable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from bridge.core.errors import warn
@@ -11,29 +13,405 @@ from bridge.pipeline.convert import Conversion
 from bridge.pipeline.destination import format_for, side_of
 from bridge.pipeline.inspect import summarise
 from bridge.pipeline.plan import Options, plan_for, summarised
-from bridge.pipeline.source import Source, is_path, open_source, ranks_for
+from bridge.pipeline.source import Source as OpenSource
+from bridge.pipeline.source import is_path, open_source, ranks_for
 from bridge.pipeline.storable import storable_plan
 from bridge.pipeline.verify import run_verification
 from bridge.planning.result import Planned
 from bridge.planning.selection import Selection
 from bridge.reports.progress import shown
 from bridge.reports.results import Plan, Report, Summary
+from bridge.types import (
+    ByteSize,
+    Direction,
+    DTypeLike,
+    Format,
+    Globs,
+    Items,
+    JaxMesh,
+    LearningRate,
+    Like,
+    PathLike,
+    ProcessGroup,
+    Progress,
+    ProgressCallback,
+    RulesLike,
+    Source,
+    TorchMesh,
+)
 
-Globs = str | Iterable[str]
-ShowProgress = bool | Callable[[int, int], None] | None
+
+def to_jax(
+    source: Source,
+    *,
+    like: Like | None = None,
+    rules: RulesLike = (),
+    mesh: JaxMesh | None = None,
+    copy: bool = True,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: DTypeLike | None = None,
+    direction: Direction | None = None,
+    progress: Progress = None,
+) -> Any:
+    """Load a checkpoint, or state in memory, as JAX arrays.
+
+    Each device's shard is read straight from the source. With sharded live state this is collective: every rank of its
+    mesh must call it.
+
+    Args:
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
+            changed.
+        like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
+            a checkpoint's path. Its arrays may be abstract or meta.
+        rules: How names and layouts correspond: a `Rule` or another statement, a TOML file's path, or a list of those.
+            With none, tensors keep their names and shapes.
+        mesh: The mesh to shard over. A checkpoint's tensors are cut along their first axis, and live shards keep their
+            placements. With neither `mesh` nor `like`, a checkpoint loads unsharded.
+        copy: True gives a snapshot. False shares the source's memory where no layout changes and the data is aligned to
+            64 bytes.
+        subtree: The dotted name of the one branch to take. Its prefix is dropped.
+        include: Globs on dotted names. Only what they match is taken, and a branch covers all below it.
+        exclude: Globs on the dotted names to leave out.
+        dtype: The dtype to cast the model's floating-point tensors to. Optimizer moments, counters and scales are never
+            cast.
+        direction: Which way the rules run, "to_jax" or "to_torch". By default they run torch to JAX, unless the source
+            is Orbax or JAX and the destination is not.
+        progress: True for a bar, False for none, or a function of the bytes done and the total. By default only
+            notebooks show a bar.
+
+    Returns:
+        A pytree of `jax.Array`, in the containers of `like`, or else in those that the source and the rules give.
+
+    Raises:
+        BridgeError: If the source cannot be read, or does not fit the rules or `like`. It lists all the problems at
+            once.
+
+    Examples:
+        >>> import bridge, torch
+        >>> state = {"fc.weight": torch.ones(2, 3)}
+        >>> params = bridge.to_jax(state, rules=bridge.Rule("fc.weight", "fc/kernel", "o i -> i o"))
+        >>> params["fc"]["kernel"].shape
+        (3, 2)
+    """
+    from bridge.interop.into_jax import into_jax
+
+    options = Options(rules, direction, None, subtree, include, exclude, dtype)
+    opened, template, ranks = _open(source, like, selection=options.selection)
+    planned = ranks.run_checked(lambda: plan_for(opened, "jax", template, options))
+    build = partial(into_jax, planned, template, mesh, copy, ranks)
+    return _load(build, opened, planned, ranks, progress)
+
+
+def to_torch(
+    source: Source,
+    *,
+    like: Like | None = None,
+    rules: RulesLike = (),
+    mesh: TorchMesh | None = None,
+    copy: bool = True,
+    lr: LearningRate | None = None,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: DTypeLike | None = None,
+    direction: Direction | None = None,
+    progress: Progress = None,
+) -> Any:
+    """Load a checkpoint, or state in memory, as torch tensors.
+
+    It mirrors `to_jax`, and takes the same rules. With DTensors on either side this is collective: every rank of their
+    mesh must call it.
+
+    Args:
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
+            changed.
+        like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
+            a checkpoint's path. Its arrays may be abstract or meta.
+        rules: How names and layouts correspond: a `Rule` or another statement, a TOML file's path, or a list of those.
+            With none, tensors keep their names and shapes.
+        mesh: The DeviceMesh to shard over. A checkpoint's tensors are cut along their first axis, and live shards keep
+            their placements. With neither `mesh` nor `like`, a checkpoint loads unsharded.
+        copy: True gives a snapshot. False shares the source's memory where no layout changes and the data is aligned to
+            64 bytes.
+        lr: The learning rate that a torch optimizer goes on with, where an Optax state has moved on under a schedule: a
+            number, one for each group, or a function of the step.
+        subtree: The dotted name of the one branch to take. Its prefix is dropped.
+        include: Globs on dotted names. Only what they match is taken, and a branch covers all below it.
+        exclude: Globs on the dotted names to leave out.
+        dtype: The dtype to cast the model's floating-point tensors to. Optimizer moments, counters and scales are never
+            cast.
+        direction: Which way the rules run, "to_jax" or "to_torch". By default they run torch to JAX, unless the source
+            is Orbax or JAX and the destination is not.
+        progress: True for a bar, False for none, or a function of the bytes done and the total. By default only
+            notebooks show a bar.
+
+    Returns:
+        A state dict, with DTensors where `like` has them or `mesh` asks for them.
+
+    Raises:
+        BridgeError: If the source cannot be read, or does not fit the rules or `like`. It lists all the problems at
+            once.
+
+    Examples:
+        >>> import bridge, jax.numpy as jnp
+        >>> params = {"fc": {"kernel": jnp.ones((3, 2))}}
+        >>> state = bridge.to_torch(params, rules=bridge.Rule("fc.weight", "fc/kernel", "o i -> i o"))
+        >>> state["fc.weight"].shape
+        torch.Size([2, 3])
+    """
+    from bridge.interop.into_torch import into_torch
+    from bridge.pytorch.tied import warn_of_lost_ties
+
+    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    opened, template, ranks = _open(source, like, mesh, options.selection)
+    planned = ranks.run_checked(lambda: plan_for(opened, "torch", template, options))
+    build = partial(into_torch, planned, mesh, copy, ranks)
+    result = _load(build, opened, planned, ranks, progress)
+    if template and not template.checkpoint:
+        warn_of_lost_ties(like, result, ranks)
+    return result
+
+
+def convert(
+    source: Source,
+    destination: PathLike,
+    *,
+    to: Format | None = None,
+    like: Like | None = None,
+    rules: RulesLike = (),
+    direction: Direction | None = None,
+    lr: LearningRate | None = None,
+    step: int | None = None,
+    item: Items = "default",
+    max_memory: ByteSize = "512MiB",
+    overwrite: bool = False,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: DTypeLike | None = None,
+    group: ProcessGroup | None = None,
+    progress: Progress = None,
+) -> Report:
+    """Stream `source` into a new checkpoint, which appears complete or not at all.
+
+    With sharded live state this is collective: every rank must call it, and each writes its own shards. Any other
+    source is converted by this process alone, unless `group` is given.
+
+    Args:
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
+            changed.
+        destination: The file or folder to write.
+        to: The format: "orbax", "dcp", "safetensors" or "torch". By default the destination's suffix tells. With none,
+            an Orbax or JAX source gives "dcp" (or "safetensors", if `like` is that), and any other gives "orbax".
+        like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
+            a checkpoint's path. Its arrays may be abstract or meta.
+        rules: How names and layouts correspond: a `Rule` or another statement, a TOML file's path, or a list of those.
+            With none, tensors keep their names and shapes.
+        direction: Which way the rules run, "to_jax" or "to_torch". By default they run torch to JAX, unless the source
+            is Orbax or JAX and the destination is not.
+        lr: The learning rate that a torch optimizer goes on with, where an Optax state has moved on under a schedule: a
+            number, one for each group, or a function of the step.
+        step: Write `destination/STEP/ITEM`, as Orbax's CheckpointManager does.
+        item: The name of the step's item. A list of names makes an item of each of those top-level keys.
+        max_memory: A bound on each process's buffers, in bytes or as in "2GiB". It holds for larger tensors too.
+        overwrite: Replace a checkpoint at `destination`, once the new one is complete. Other files in its folder stay.
+        subtree: The dotted name of the one branch to take. Its prefix is dropped.
+        include: Globs on dotted names. Only what they match is taken, and a branch covers all below it.
+        exclude: Globs on the dotted names to leave out.
+        dtype: The dtype to cast the model's floating-point tensors to. Optimizer moments, counters and scales are never
+            cast.
+        group: A process group whose ranks share the work. All of them must then call this.
+        progress: True for a bar, False for none, or a function of the bytes done and the total. By default only
+            notebooks show a bar.
+
+    Returns:
+        A `Report` of what was written, with the `plan` that was followed. Warnings are in its `notes`, and are also
+        raised as Python warnings.
+
+    Raises:
+        BridgeError: If the source cannot be read or does not fit the rules, `like` or the format, or if the destination
+            is taken or cannot be written. No partial checkpoint is left.
+
+    Examples:
+        >>> import bridge, tempfile, torch
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     report = bridge.convert({"fc.weight": torch.ones(2, 3)}, f"{folder}/out", dtype="bfloat16")
+        >>> report.format, report.tensors, report.nbytes
+        ('orbax', 1, 12)
+    """
+    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    live_state = [] if is_path(source) else [source]
+    ranks = ranks_for(live_state, group, reach=Reach.ROOT)
+    conversion = Conversion(source, destination, to, like, options, step, item, max_memory, overwrite)
+    prepared = conversion.prepare(ranks)
+    with shown(progress) as callback:
+        report = prepared.run(ranks, callback)
+    for note in prepared.warnings:
+        warn(note)
+    return report
+
+
+def plan(
+    source: Source,
+    *,
+    to: Format | None = None,
+    like: Like | None = None,
+    rules: RulesLike = (),
+    direction: Direction | None = None,
+    lr: LearningRate | None = None,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: DTypeLike | None = None,
+) -> Plan:
+    """Work out what `convert` would do to every entry, and write nothing.
+
+    With sharded live state this is collective: every rank of its mesh must call it.
+
+    Args:
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
+            changed.
+        to: The format: "orbax", "dcp", "safetensors" or "torch". By default an Orbax or JAX source gives "dcp" (or
+            "safetensors", if `like` is that), and any other gives "orbax".
+        like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
+            a checkpoint's path. Its arrays may be abstract or meta.
+        rules: How names and layouts correspond: a `Rule` or another statement, a TOML file's path, or a list of those.
+            With none, tensors keep their names and shapes.
+        direction: Which way the rules run, "to_jax" or "to_torch". By default they run torch to JAX, unless the source
+            is Orbax or JAX and the destination is not.
+        lr: The learning rate that a torch optimizer goes on with, where an Optax state has moved on under a schedule: a
+            number, one for each group, or a function of the step.
+        subtree: The dotted name of the one branch to take. Its prefix is dropped.
+        include: Globs on dotted names. Only what they match is taken, and a branch covers all below it.
+        exclude: Globs on the dotted names to leave out.
+        dtype: The dtype to cast the model's floating-point tensors to. Optimizer moments, counters and scales are never
+            cast.
+
+    Returns:
+        A `Plan`, which prints as a table.
+
+    Raises:
+        BridgeError: If the source cannot be read, or does not fit the rules, `like` or the format. It lists all the
+            problems at once.
+
+    Examples:
+        >>> import bridge, torch
+        >>> rule = bridge.Rule("fc.weight", "fc/kernel", "o i -> i o")
+        >>> (entry,) = bridge.plan({"fc.weight": torch.ones(2, 3)}, rules=rule).entries
+        >>> entry.destination, entry.shape, entry.status
+        ('fc/kernel', (3, 2), 'exact')
+    """
+    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    opened, template, _ = _open(source, like)
+    format = format_for(opened, template, to)
+    planned = plan_for(opened, side_of(format), template, options, written=True)
+    storable_plan(planned, format, abstract=True)
+    return summarised(planned, format)
+
+
+def inspect(source: Source) -> Summary:
+    """List the entries of a checkpoint or a state, with their shapes, dtypes, sizes and shardings.
+
+    It reads no tensor data. With sharded live state this is collective: every rank of its mesh must call it.
+
+    Args:
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
+            changed.
+
+    Returns:
+        A `Summary`, which prints as a table.
+
+    Raises:
+        BridgeError: If `source` is not a checkpoint or a tree, or its metadata cannot be read.
+
+    Examples:
+        >>> import bridge, torch
+        >>> summary = bridge.inspect({"fc.weight": torch.ones(2, 3), "step": 7})
+        >>> [(entry.name, entry.shape) for entry in summary.entries]
+        [('fc.weight', (2, 3)), ('step', None)]
+    """
+    opened, _, _ = _open(source, like=None)
+    return summarise(opened)
+
+
+def verify(
+    source: Source,
+    converted: Source | None = None,
+    *,
+    like: Like | None = None,
+    rules: RulesLike = (),
+    direction: Direction | None = None,
+    lr: LearningRate | None = None,
+    subtree: str | None = None,
+    include: Globs = (),
+    exclude: Globs = (),
+    dtype: DTypeLike | None = None,
+    progress: Progress = None,
+) -> Report:
+    """Check `source` against its checksums, or compare the bits of `converted` with what converting `source` gives.
+
+    Give the options that the conversion had. With sharded live state this is collective: every rank of its mesh must
+    call it.
+
+    Args:
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
+            changed.
+        converted: What `source` was converted to, as a path or a tree. With none, only checksums are checked.
+        like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
+            a checkpoint's path. Its arrays may be abstract or meta.
+        rules: How names and layouts correspond: a `Rule` or another statement, a TOML file's path, or a list of those.
+            With none, tensors keep their names and shapes.
+        direction: Which way the rules run, "to_jax" or "to_torch". By default they run torch to JAX, unless the source
+            is Orbax or JAX and the destination is not.
+        lr: The learning rate that a torch optimizer goes on with, where an Optax state has moved on under a schedule: a
+            number, one for each group, or a function of the step.
+        subtree: The dotted name of the one branch to take. Its prefix is dropped.
+        include: Globs on dotted names. Only what they match is taken, and a branch covers all below it.
+        exclude: Globs on the dotted names to leave out.
+        dtype: The dtype to cast the model's floating-point tensors to. Optimizer moments, counters and scales are never
+            cast.
+        progress: True for a bar, False for none, or a function of the bytes done and the total. By default only
+            notebooks show a bar.
+
+    Returns:
+        A `Report`. A mismatch is not an error: it makes `ok` false, and is named in `problems`.
+
+    Raises:
+        BridgeError: If a checkpoint cannot be opened, or the source does not fit the rules or `like`.
+
+    Examples:
+        >>> import bridge, tempfile, torch
+        >>> state = {"w": torch.ones(2)}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = bridge.convert(state, f"{folder}/out")
+        ...     bridge.verify(state, f"{folder}/out").ok, bridge.verify({"w": torch.zeros(2)}, f"{folder}/out").ok
+        (True, False)
+    """
+    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    with shown(progress) as callback:
+        return run_verification(source, converted, like, options, callback)
 
 
 def _open(
-    source: Any, like: Any, mesh: Any = None, selection: Selection | None = None
-) -> tuple[Source, Source | None, Ranks]:
+    source: Source, like: Like | None, mesh: TorchMesh | None = None, selection: Selection | None = None
+) -> tuple[OpenSource, OpenSource | None, Ranks]:
+    """The source and the template as lazy trees, and the ranks that hold them. Collective over those ranks."""
     ranks = ranks_for([source, like, mesh])
     opened = open_source(source, ranks, selection=selection)
-    return opened, None if like is None else open_source(like, ranks, "like"), ranks
+    template = None if like is None else open_source(like, ranks, "like")
+    return opened, template, ranks
 
 
-def _in_memory(
-    source: Source, planned: Planned, build: Callable[[Any], Any], ranks: Ranks, progress: ShowProgress
+def _load(
+    build: Callable[[ProgressCallback | None], Any],
+    source: OpenSource,
+    planned: Planned,
+    ranks: Ranks,
+    progress: Progress,
 ) -> Any:
+    """Carry a plan out in memory with `build`, and warn of what the plan and then the data show. Collective."""
     for note in planned.notes:
         warn(note)
     try:
@@ -44,161 +422,3 @@ def _in_memory(
     for note in overflow_notes(planned.tensors, ranks):
         warn(note)
     return result
-
-
-def to_jax(
-    source: Any,
-    *,
-    like: Any = None,
-    rules: Any = (),
-    mesh: Any = None,
-    copy: bool = True,
-    subtree: str | None = None,
-    include: Globs = (),
-    exclude: Globs = (),
-    dtype: Any = None,
-    direction: str | None = None,
-    progress: ShowProgress = None,
-) -> Any:
-    """A checkpoint or a state in memory, as JAX arrays: in the source's own containers, or in those of `like`.
-
-    Each device's shard is read straight from the source. The result is a snapshot, unless `copy=False` lets it share
-    memory. With sharded live state, every rank of its mesh must call this.
-
-    >>> import torch
-    >>> to_jax({"fc.weight": torch.ones(2, 3)})["fc.weight"].shape
-    (2, 3)
-    """
-    from bridge.interop.into_jax import into_jax
-
-    options = Options(rules, direction, None, subtree, include, exclude, dtype)
-    opened, template, ranks = _open(source, like, selection=options.selection)
-    planned = ranks.run_checked(lambda: plan_for(opened, "jax", template, options))
-    return _in_memory(
-        opened, planned, lambda callback: into_jax(planned, template, mesh, copy, ranks, callback), ranks, progress
-    )
-
-
-def to_torch(
-    source: Any,
-    *,
-    like: Any = None,
-    rules: Any = (),
-    mesh: Any = None,
-    copy: bool = True,
-    lr: Any = None,
-    subtree: str | None = None,
-    include: Globs = (),
-    exclude: Globs = (),
-    dtype: Any = None,
-    direction: str | None = None,
-    progress: ShowProgress = None,
-) -> Any:
-    """The mirror of `to_jax`: a state dict, with DTensors where `like` has them or `mesh` asks for them.
-
-    `lr` is the learning rate to go on with, where an Optax state has moved on under a schedule. With DTensors on
-    either side, every rank of their mesh must call this.
-
-    >>> import jax.numpy as jnp
-    >>> to_torch({"fc": {"kernel": jnp.ones((3, 2))}})["fc"]["kernel"].shape
-    torch.Size([3, 2])
-    """
-    from bridge.interop.into_torch import into_torch
-    from bridge.pytorch.tied import warn_of_lost_ties
-
-    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
-    opened, template, ranks = _open(source, like, mesh, options.selection)
-    planned = ranks.run_checked(lambda: plan_for(opened, "torch", template, options))
-    result = _in_memory(
-        opened, planned, lambda callback: into_torch(planned, mesh, copy, ranks, callback), ranks, progress
-    )
-    if template and not template.checkpoint:
-        warn_of_lost_ties(like, result, ranks)
-    return result
-
-
-def convert(
-    source: Any,
-    destination: str | os.PathLike[str],
-    *,
-    to: str | None = None,
-    like: Any = None,
-    rules: Any = (),
-    direction: str | None = None,
-    lr: Any = None,
-    step: int | None = None,
-    item: str | Sequence[str] = "default",
-    max_memory: int | str = "512MiB",
-    overwrite: bool = False,
-    subtree: str | None = None,
-    include: Globs = (),
-    exclude: Globs = (),
-    dtype: Any = None,
-    group: Any = None,
-    progress: ShowProgress = None,
-) -> Report:
-    """Stream `source` into a new checkpoint, which appears complete or not at all.
-
-    With sharded live state, every rank must call this, and each writes its own shards. Any other source is converted
-    by this process alone, unless the ranks of a process `group` are to share the work.
-    """
-    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
-    ranks = ranks_for([] if is_path(source) else [source], group, reach=Reach.ROOT)
-    prepared = Conversion(source, destination, to, like, options, step, item, max_memory, overwrite).prepare(ranks)
-    with shown(progress) as callback:
-        report = prepared.run(ranks, callback)
-    for note in prepared.warnings:
-        warn(note)
-    return report
-
-
-def plan(
-    source: Any,
-    *,
-    to: str | None = None,
-    like: Any = None,
-    rules: Any = (),
-    direction: str | None = None,
-    lr: Any = None,
-    subtree: str | None = None,
-    include: Globs = (),
-    exclude: Globs = (),
-    dtype: Any = None,
-) -> Plan:
-    """What `convert` would do to every entry. It raises with all that is wrong, and moves no data."""
-    opened, template, _ = _open(source, like)
-    format = format_for(opened, template, to)
-    planned = plan_for(
-        opened, side_of(format), template, Options(rules, direction, lr, subtree, include, exclude, dtype), written=True
-    )
-    storable_plan(planned, format, abstract=True)
-    return summarised(planned, format)
-
-
-def inspect(source: Any) -> Summary:
-    """The entries of a checkpoint or a state, with their shapes, dtypes, sizes and shardings. Reads no tensor data."""
-    return summarise(_open(source, None)[0])
-
-
-def verify(
-    source: Any,
-    converted: Any = None,
-    *,
-    like: Any = None,
-    rules: Any = (),
-    direction: str | None = None,
-    lr: Any = None,
-    subtree: str | None = None,
-    include: Globs = (),
-    exclude: Globs = (),
-    dtype: Any = None,
-    progress: ShowProgress = None,
-) -> Report:
-    """Check `source` against its checksums, or compare the bits of `converted` with what converting it gives.
-
-    A mismatch makes `.ok` false. A checkpoint that cannot be opened raises.
-    """
-    with shown(progress) as callback:
-        return run_verification(
-            source, converted, like, Options(rules, direction, lr, subtree, include, exclude, dtype), callback
-        )

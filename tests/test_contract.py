@@ -131,6 +131,13 @@ def test_commands_and_flags(name):
     assert {one.opts[0] for one in parameters if one.required} <= set(REQUIRED[name].split())
 
 
+def test_the_version_is_instant():
+    command = [sys.executable, "-X", "importtime", "-m", "bridge", "--version"]
+    result = subprocess.run(command, check=True, capture_output=True, text=True)
+    assert result.stdout == f"statebridge {bridge.__version__}\n"
+    assert "numpy" not in result.stderr
+
+
 def test_json_keeps_its_fields(tmp_path):
     report = json.loads(bridge.convert({"w": torch.ones(2)}, tmp_path / "out").to_json())
     summary = json.loads(bridge.inspect(tmp_path / "out").to_json())
@@ -171,6 +178,7 @@ def test_format_1_still_opens(name):
 def test_a_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT], check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
+    assert (tmp_path / f"statebridge-{bridge.__version__}.dist-info").is_dir()
     code = f"import bridge; bridge.convert('{DATA}/torch-2.3/dcp', 'out'); print(bridge.__file__)"
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True, text=True)
     assert result.stdout.startswith(str(tmp_path)) and stock.load(tmp_path / "out", "orbax")["step"] == 7

@@ -1,12 +1,20 @@
 """The commands. Each imports its work only when it runs, so that `--help` is instant."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from bridge import __version__
 from bridge.cli.session import session, show
 from bridge.core.remedies import Dialect
+from bridge.core.text import printable
+
+if TYPE_CHECKING:
+    from bridge.pipeline.plan import Options
+    from bridge.rules.statements import Rules
+
+_NAME_COLUMN = 25  # the width of a preset's name in the list
 
 app = typer.Typer(
     help="Move PyTorch model and optimizer state to and from JAX.",
@@ -35,27 +43,54 @@ DryRun = Annotated[bool, Option("--dry-run", help="Show the plan, and write noth
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def _rules(files: list[str] | None, name: str | None, settings: list[str] | None) -> Any:
-    from bridge.rules.presets import preset
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"statebridge {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _rules(files: list[str] | None, preset: str | None, assignments: list[str] | None) -> "Rules":
+    """The statements of --preset with its --set options, and then those of each --rules file."""
+    from bridge.rules.presets import make_preset
     from bridge.rules.statements import collect
 
-    pairs = [setting.partition("=") for setting in settings or ()]
-    if pairs and (name is None or not all(equals for _, equals, _ in pairs)):
-        raise typer.BadParameter("It takes KEY=VALUE, and needs a preset.", param_hint="--set")
-    return collect(
-        [preset(name, **{key.strip(): value.strip() for key, _, value in pairs}) if name else (), files or ()]
-    )
+    settings = {}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        if preset is None or not equals:
+            raise typer.BadParameter("It takes KEY=VALUE, and needs a preset.", param_hint="--set")
+        settings[key.strip()] = value.strip()
+    from_preset = make_preset(preset, settings) if preset else None
+    return collect([from_preset, files])
 
 
-def _usage(options: Any, to: str | None = None, max_memory: str = "512MiB") -> Any:
+def _check_usage(options: "Options", to: str | None = None, max_memory: str = "512MiB") -> None:
     """A value that no source could make right is wrong usage."""
     from bridge.core.errors import BridgeError
     from bridge.pipeline.plan import checked_options
 
     try:
-        return checked_options(options, to, max_memory)
+        checked_options(options, to, max_memory)
     except BridgeError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def _items(names: list[str] | None) -> str | list[str]:
+    """One --item names the whole tree. Several name its top-level keys."""
+    if not names:
+        return "default"
+    if len(names) == 1:
+        return names[0]
+    return names
 
 
 @app.command()
@@ -95,17 +130,17 @@ def convert(
     from bridge.reports.progress import shown
 
     with session(shared=True) as ranks:
-        options = Options(_rules(rules, preset, settings), direction, lr or None, subtree, include, exclude, dtype)
-        items = item if item and len(item) > 1 else item[0] if item else "default"
-        conversion = Conversion(
-            source, destination, to, like, _usage(options, to, max_memory), step, items, max_memory, overwrite
-        )
+        statements = _rules(rules, preset, settings)
+        options = Options(statements, direction, lr or None, subtree, include, exclude, dtype)
+        _check_usage(options, to, max_memory)
+        conversion = Conversion(source, destination, to, like, options, step, _items(item), max_memory, overwrite)
         prepared = conversion.prepare(ranks)
         if dry_run:
-            return show(prepared.checked_plan(ranks), json, ranks, prepared.warnings)
+            show(prepared.checked_plan(ranks), json, ranks, prepared.warnings)
+            return
         with shown(ranks.rank == 0) as progress:
             report = prepared.run(ranks, progress)
-        return show(report, json, ranks, prepared.warnings)
+        show(report, json, ranks, prepared.warnings)
 
 
 @app.command()
@@ -139,9 +174,9 @@ def verify(
     from bridge.reports.progress import shown
 
     with session() as ranks:
-        options = _usage(
-            Options(_rules(rules, preset, settings), direction, lr or None, subtree, include, exclude, dtype)
-        )
+        statements = _rules(rules, preset, settings)
+        options = Options(statements, direction, lr or None, subtree, include, exclude, dtype)
+        _check_usage(options)
         with shown(True) as progress:
             report = run_verification(source, converted, like, options, progress)
         show(report, json, ranks)
@@ -173,12 +208,16 @@ def presets(
     name: Annotated[str | None, Argument(help="A preset to print as TOML.")] = None, settings: Settings = None
 ) -> None:
     """List the presets, or print one as a rules file."""
-    from bridge.rules.presets import PRESETS
+    from bridge.rules.presets import registry
 
     with session():
-        listing = "".join(f"{known:<26}{rules.__doc__}\n" for known, rules in PRESETS.items())
-        print(listing if name is None else _rules(None, name, settings).to_toml(), end="")
+        if name is not None:
+            print(_rules(None, name, settings).to_toml(), end="")
+            return
+        for known, description in registry.descriptions().items():
+            print(printable(f"{known:<{_NAME_COLUMN}} {description}"))
 
 
 def main() -> None:
+    """Run the command line."""
     app(prog_name="statebridge")

@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import typer
 
@@ -14,6 +13,9 @@ from bridge.core.errors import BridgeError
 from bridge.core.ranks import Ranks
 from bridge.core.remedies import Dialect, speaking
 from bridge.core.text import printable
+from bridge.reports.results import Batch, Report, Result
+
+_PIPED_WIDTH = 200
 
 
 def _complain(kind: str, message: object) -> None:
@@ -23,7 +25,10 @@ def _complain(kind: str, message: object) -> None:
 
 @contextmanager
 def session(shared: bool = False, dialect: Dialect = Dialect.COMMAND) -> Iterator[Ranks]:
-    """If the work can be `shared` and torchrun started this process, the team is its ranks."""
+    """Run a command: its warnings and errors go to stderr, and spell their remedies in `dialect`.
+
+    It yields torchrun's ranks if the work can be `shared` and torchrun started this process, and else this one alone.
+    """
     warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that staged output is removed
     try:
@@ -55,24 +60,36 @@ def _ranks(shared: bool) -> Iterator[Ranks]:
 def _is_one_of_several_ranks() -> bool:
     """A cluster's shell may export a job's size and address. Only a launcher marks each process that it starts."""
     is_launched = "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ
-    return is_launched and "MASTER_ADDR" in os.environ and int(os.environ.get("WORLD_SIZE") or 1) > 1
+    if not is_launched or "MASTER_ADDR" not in os.environ:
+        return False
+    world_size = int(os.environ.get("WORLD_SIZE") or 1)
+    return world_size > 1
 
 
-def show(result: Any, as_json: bool, ranks: Ranks, warnings: Sequence[str] = ()) -> None:
-    """Print a result on the first rank, and exit with 1 if it is not ok.
+def show(result: Result, as_json: bool, ranks: Ranks, warnings: Sequence[str] = ()) -> None:
+    """Print a result on the first rank, and exit with 1 if it is not ok. Collective.
 
     The result has its `warnings` among its notes. They go to stderr as well, unless a person is reading stdout.
     """
-    if ranks.rank == 0 and (as_json or not sys.stdout.isatty()):
-        for warning in warnings:
-            _complain("warning", warning)
-    if ranks.rank == 0 and as_json:
-        print(result.to_json())
-    elif ranks.rank == 0:
-        from rich.console import Console
-
-        Console(width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 200).print(result, crop=False)
-    if not getattr(result, "ok", True):
+    if ranks.rank == 0:
+        _print(result, as_json, warnings)
+    if isinstance(result, Report | Batch) and not result.ok:
         sys.stdout.flush()
         ranks.all_gather(None)  # torchrun stops every rank as soon as one fails, and the first has to print before that
         raise typer.Exit(1)
+
+
+def _print(result: Result, as_json: bool, warnings: Sequence[str]) -> None:
+    is_terminal = sys.stdout.isatty()
+    if as_json or not is_terminal:
+        for warning in warnings:
+            _complain("warning", warning)
+    if as_json:
+        print(result.to_json())
+        return
+
+    from rich.console import Console
+
+    has_width = is_terminal or "COLUMNS" in os.environ
+    console = Console(width=None if has_width else _PIPED_WIDTH)
+    console.print(result, crop=False)

@@ -5,23 +5,32 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bridge.reports.sheet import size
-from bridge.types import ProgressCallback
+from bridge.reports.table import size
+from bridge.types import Progress, ProgressCallback
 
 _QUIET_SECONDS = 0.5
 
 
 @contextmanager
-def shown(progress: bool | ProgressCallback | None) -> Iterator[ProgressCallback | None]:
+def shown(progress: Progress) -> Iterator[ProgressCallback | None]:
     """The callback for a `progress` argument: its own, a bar if True, and by default a bar in notebooks only."""
-    in_notebook = "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
     if callable(progress):
         yield progress
-    elif progress is False or not (in_notebook or (progress and sys.stderr.isatty())):
-        yield None
-    else:
-        with (_notebook_bar if in_notebook else _terminal_bar)() as callback:
+    elif progress is not False and _in_notebook():
+        with _notebook_bar() as callback:
             yield callback
+    elif progress and sys.stderr.isatty():
+        with _terminal_bar() as callback:
+            yield callback
+    else:
+        yield None
+
+
+def _in_notebook() -> bool:
+    if "ipykernel" not in sys.modules:
+        return False
+    shell = sys.modules["IPython"].get_ipython()
+    return hasattr(shell, "kernel")
 
 
 @contextmanager
@@ -40,13 +49,15 @@ def _terminal_bar() -> Iterator[ProgressCallback]:
 def _notebook_bar() -> Iterator[ProgressCallback]:
     from IPython.display import HTML, display
 
-    handle, last = display(HTML(""), display_id=True), time.monotonic()
+    handle = display(HTML(""), display_id=True)
+    last = time.monotonic()
 
     def update(done: int, total: int) -> None:
         nonlocal last
         if time.monotonic() - last > _QUIET_SECONDS:
             last = time.monotonic()
-            handle.update(HTML(f'<progress value="{done}" max="{total}"></progress> {size(done)} of {size(total)}'))
+            bar = f'<progress value="{done}" max="{total}"></progress>'
+            handle.update(HTML(f"{bar} {size(done)} of {size(total)}"))
 
     try:
         yield update

@@ -3,35 +3,59 @@
 import json
 import os
 from collections import Counter
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import Field, asdict, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bridge.core.text import counted, folded, folded_lines
-from bridge.reports.sheet import Sheet, size
+from bridge.reports.table import Row, Table, size
+
+if TYPE_CHECKING:
+    from rich.console import Group
 
 _MOST_UNFOLDED = 40
 
 
-class Rendered:
-    def _sheet(self) -> Sheet:
+class Result:
+    """Base of the results: dataclasses that show as a table in a terminal or a notebook, and as JSON."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
+    def _table(self) -> Table:
         raise NotImplementedError
 
     def to_json(self) -> str:
-        """The same facts for a program, with nothing folded."""
-        return json.dumps(asdict(self), indent=2)  # type: ignore[call-overload]
+        """Give the same facts for a program to read.
+
+        Returns:
+            The text of a JSON object with every attribute. Unlike the table, it does not fold layers into one row.
+
+        Examples:
+            >>> import bridge, json, torch
+            >>> json.loads(bridge.inspect({"w": torch.ones(2, 3)}).to_json())["entries"][0]["shape"]
+            [2, 3]
+        """
+        return json.dumps(asdict(self), indent=2)
 
     def __repr__(self) -> str:
-        return self._sheet().text()
+        return self._table().text()
 
-    def __rich__(self) -> Any:
-        return self._sheet().rich()
+    def __rich__(self) -> "Group":
+        return self._table().rich()
 
     def _repr_html_(self) -> str:
-        return self._sheet().html()
+        return self._table().html()
 
 
-def _kind(dtype: str | None, shape: tuple[int, ...] | None) -> str:
-    return "" if shape is None else f"{dtype}[{','.join(map(str, shape))}]"
+def _tensor_type(dtype: str | None, shape: tuple[int, ...] | None) -> str:
+    """As in "float32[2,3]", or nothing for an entry that is not a tensor."""
+    if shape is None:
+        return ""
+    lengths = ",".join(map(str, shape))
+    return f"{dtype}[{lengths}]"
+
+
+def _amount(tensors: int, nbytes: int) -> str:
+    return f"{counted(tensors, 'tensor')}, {size(nbytes)}"
 
 
 @dataclass(frozen=True)
@@ -47,8 +71,24 @@ class Item:
 
 
 @dataclass(frozen=True, repr=False)
-class Summary(Rendered):
-    """What a checkpoint holds."""
+class Summary(Result):
+    """What a checkpoint or a state holds, as `inspect` returns it. It prints as a table, and has `to_json`.
+
+    Attributes:
+        source: The checkpoint's path, or "state in memory".
+        format: The checkpoint's format.
+        tensors: How many tensors it has.
+        nbytes: Their size in all.
+        entries: One for each leaf, with its dotted `name`. A tensor has a `shape`, `dtype`, `nbytes` and `sharding`.
+            Anything else has its `value` in words, and None for a shape.
+        notes: Warnings, such as of files in the folder that are not part of the checkpoint.
+
+    Examples:
+        >>> import bridge, torch
+        >>> summary = bridge.inspect({"w": torch.ones(2, 3)})
+        >>> summary.tensors, summary.nbytes, summary.entries[0].dtype
+        (1, 24, 'float32')
+    """
 
     source: str
     format: str
@@ -57,22 +97,29 @@ class Summary(Rendered):
     entries: tuple[Item, ...]
     notes: tuple[str, ...] = ()
 
-    def _sheet(self) -> Sheet:
-        def details(item: Item) -> tuple:
-            return _kind(item.dtype, item.shape), item.nbytes, item.sharding, item.value.partition(" ")[0]
+    def _table(self) -> Table:
+        unfolded = []
+        for item in self.entries:
+            value_type = item.value.partition(" ")[0]
+            details = (_tensor_type(item.dtype, item.shape), item.nbytes, item.sharding, value_type)
+            unfolded.append(((item.name,), details))
 
         values = {item.name: item.value for item in self.entries}
-        rows = [
-            [[name], [kind or values.get(name, value)], [size(nbytes * count) * bool(kind)], [sharding]]
-            for (name,), (kind, nbytes, sharding, value), count in folded(((e.name,), details(e)) for e in self.entries)
-        ]
-        headline = f"{self.source}: {self.format}, {counted(self.tensors, 'tensor')}, {size(self.nbytes)}"
-        return Sheet(headline, ("entry", "type", "size", "sharding"), rows, self.notes)
+        rows = []
+        for (name,), details, count in folded(unfolded):
+            tensor_type, nbytes, sharding, value_type = details
+            if tensor_type:
+                rows.append([[name], [tensor_type], [size(nbytes * count)], [sharding]])
+            else:
+                rows.append([[name], [values.get(name, value_type)], [""], [sharding]])
+
+        headline = f"{self.source}: {self.format}, {_amount(self.tensors, self.nbytes)}"
+        return Table(headline, ("entry", "type", "size", "sharding"), rows, self.notes)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """What becomes of one entry. docs/api.md lists the statuses."""
+    """What becomes of one entry. `Plan` describes the fields."""
 
     source: str | None
     destination: str | None
@@ -86,46 +133,109 @@ class Entry:
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Rendered):
-    """What a conversion would do to every entry."""
+class Plan(Result):
+    """What a conversion would do to every entry, as `plan` returns it. It prints as a table, and has `to_json`.
+
+    An entry's status is one of these:
+
+    - "exact": it has the same bits, perhaps rearranged.
+    - "cast": it has another dtype.
+    - "scaled": it is multiplied or offset, so it is not bit-exact.
+    - "approximate": it belongs to an optimizer that Optax computes only approximately.
+    - "tied": it is the same tensor as another.
+    - "derived": it is worked out from others, as a count is from torch's steps.
+    - "kept": it comes from `like`.
+    - "stored": it has no place in the destination, and goes to bridge.json.
+    - "skipped": it is left behind.
+
+    Attributes:
+        format: The destination's format.
+        tensors: How many tensors the destination has.
+        nbytes: Their size in all.
+        entries: One for each leaf, with its `source` and `destination` names (None where it has none), `status`,
+            `shape`, `dtype`, `nbytes`, einops `layout`, `sharding` and a `note`.
+        notes: Warnings, and remarks on how the plan was made.
+        deletes: The files that overwriting removes.
+
+    Examples:
+        >>> import bridge, torch
+        >>> plan = bridge.plan({"w": torch.ones(2, 3)}, to="safetensors", dtype="bfloat16")
+        >>> plan.nbytes, plan.entries[0].status
+        (12, 'cast')
+    """
 
     format: str
     tensors: int
     nbytes: int
     entries: tuple[Entry, ...]
     notes: tuple[str, ...] = ()
-    deletes: tuple[str, ...] = ()  # the files that overwriting removes
+    deletes: tuple[str, ...] = ()
+
+    def _table(self) -> Table:
+        unfolded = []
+        for entry in self.entries:
+            names = (entry.source or "", entry.destination or "")
+            details = (_tensor_type(entry.dtype, entry.shape), entry.status, entry.layout, entry.note, entry.sharding)
+            unfolded.append((names, details))
+        rows = [_plan_row(*names, *details) for names, details, _ in folded(unfolded)]
+
+        headline = f"Plan for {self.format}: {_amount(self.tensors, self.nbytes)}"
+        remarks = [self._tally(), *self.notes, *self._deletions()]
+        return Table(headline, ("from → to", "type", "status"), rows, remarks)
+
+    def _tally(self) -> str:
+        statuses = Counter(entry.status for entry in self.entries)
+        counts = [f"{count:,} {status}" for status, count in statuses.most_common()]
+        return f"Entries: {', '.join(counts)}."
 
     def _deletions(self) -> list[str]:
         if not self.deletes:
             return []
         names = list(self.deletes)
         if len(names) > _MOST_UNFOLDED:
-            names = [name for (name,), _, _ in folded(((name,), ()) for name in names)]
-        return [f"Overwriting deletes {counted(len(self.deletes), 'file')}:", *(f"  {name}" for name in names)]
+            unfolded = [((name,), ()) for name in names]
+            names = [name for (name,), _, _ in folded(unfolded)]
+        heading = f"Overwriting deletes {counted(len(self.deletes), 'file')}:"
+        return [heading, *map(_indented, names)]
 
-    def _tally(self) -> str:
-        statuses = Counter(entry.status for entry in self.entries)
-        return "Entries: " + ", ".join(f"{count:,} {status}" for status, count in statuses.most_common()) + "."
 
-    def _sheet(self) -> Sheet:
-        rows = []
-        for (source, destination), (kind, status, *lesser), _ in folded(
-            ((e.source or "", e.destination or ""), (_kind(e.dtype, e.shape), e.status, e.layout, e.note, e.sharding))
-            for e in self.entries
-        ):
-            layout, note, sharding = lesser
-            arrow = f"→ {destination}" if source and destination not in ("", source) else ""
-            rows.append(
-                [[source or destination, arrow, *(f"  {x}" for x in (layout, note) if x)], [kind, sharding], [status]]
-            )
-        headline = f"Plan for {self.format}: {counted(self.tensors, 'tensor')}, {size(self.nbytes)}"
-        return Sheet(headline, ("from → to", "type", "status"), rows, (self._tally(), *self.notes, *self._deletions()))
+def _indented(line: str) -> str:
+    return f"  {line}"
+
+
+def _plan_row(
+    source: str, destination: str, tensor_type: str, status: str, layout: str, note: str, sharding: str
+) -> Row:
+    names = [source or destination]
+    if source and destination and destination != source:
+        names.append(f"→ {destination}")
+    names += [_indented(line) for line in (layout, note) if line]
+    return [names, [tensor_type, sharding], [status]]
 
 
 @dataclass(frozen=True, repr=False)
-class Report(Rendered):
-    """How a conversion or a verification went. It is true if `ok`."""
+class Report(Result):
+    """How a conversion or a verification went. It is true if `ok`, prints as text, and has `to_json`.
+
+    Attributes:
+        ok: Whether there are no problems. A conversion that fails raises, so only `verify` can give False.
+        source: The source's path, or "state in memory".
+        destination: What was written or compared, or None if only checksums were checked.
+        format: The format of what was written or checked.
+        tensors: How many tensors were written or checked.
+        nbytes: Their size in all.
+        seconds: How long it took.
+        problems: Each mismatch or damaged entry that `verify` found.
+        notes: Warnings and remarks.
+        plan: The `Plan` that a conversion followed, or None for a verification.
+
+    Examples:
+        >>> import bridge, tempfile, torch
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     report = bridge.convert({"w": torch.ones(2)}, f"{folder}/w.safetensors")
+        >>> report.ok, report.format, report.plan.entries[0].status
+        (True, 'safetensors', 'exact')
+    """
 
     ok: bool
     source: str
@@ -136,21 +246,21 @@ class Report(Rendered):
     seconds: float
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    plan: Plan | None = None  # of a conversion
+    plan: Plan | None = None
 
     def __bool__(self) -> bool:
         return self.ok
 
-    def _sheet(self) -> Sheet:
-        amount = f"{counted(self.tensors, 'tensor')}, {size(self.nbytes)}, {self.seconds:.1f} s"
+    def _table(self) -> Table:
+        amount = f"{_amount(self.tensors, self.nbytes)}, {self.seconds:.1f} s"
         if self.plan:
-            return Sheet(
-                f"Wrote {self.destination} ({self.format}): {amount}", remarks=(self.plan._tally(), *self.notes)
-            )
+            headline = f"Wrote {self.destination} ({self.format}): {amount}"
+            return Table(headline, remarks=[self.plan._tally(), *self.notes])
+
         subject = f"{self.destination} against {self.source}" if self.destination else self.source
         verdict = "OK" if self.ok else f"FAILED with {counted(len(self.problems), 'problem')}"
-        problems = folded_lines(f"  {line}" for line in self.problems)
-        return Sheet(f"{verdict}: {subject}: {amount}", remarks=(*problems, *self.notes))
+        problems = folded_lines(map(_indented, self.problems))
+        return Table(f"{verdict}: {subject}: {amount}", remarks=[*problems, *self.notes])
 
 
 @dataclass(frozen=True)
@@ -164,29 +274,26 @@ class Outcome:
     seconds: float = 0.0
     note: str = ""
 
+    def _row(self) -> Row:
+        here = f"{os.getcwd()}/"
+        names = [self.source.removeprefix(here)]
+        if self.destination:
+            names.append(f"→ {self.destination.removeprefix(here)}")
+        names += map(_indented, self.note.splitlines())
+        amount = size(self.nbytes) if self.nbytes else ""
+        return [names, [amount], [self.status]]
+
 
 @dataclass(frozen=True, repr=False)
-class Batch(Rendered):
+class Batch(Result):
+    """How the jobs of a batch went. It is `ok` if none failed."""
+
     ok: bool
     jobs: tuple[Outcome, ...]
 
-    def _sheet(self) -> Sheet:
-        def short(path: str) -> str:
-            return path.removeprefix(f"{os.getcwd()}/")
-
-        rows = [
-            [
-                [
-                    short(job.source),
-                    job.destination and f"→ {short(job.destination)}",
-                    *(f"  {line}" for line in job.note.splitlines()),
-                ],
-                [size(job.nbytes) if job.nbytes else ""],
-                [job.status],
-            ]
-            for job in self.jobs
-        ]
-        counts = Counter(dict.fromkeys(("done", "skipped", "failed"), 0))
+    def _table(self) -> Table:
+        counts = Counter(done=0, skipped=0, failed=0)
         counts.update(job.status for job in self.jobs)
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-        return Sheet(counted(len(self.jobs), "job"), ("from → to", "size", "status"), rows, [tally])
+        rows = [job._row() for job in self.jobs]
+        return Table(counted(len(self.jobs), "job"), ("from → to", "size", "status"), rows, [tally])

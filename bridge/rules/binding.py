@@ -2,147 +2,258 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from bridge.core.box import Shape
 from bridge.core.errors import BridgeError, Problems
 from bridge.rules.bound_rules import BoundRule
-from bridge.rules.rule_sides import RuleSide, StackIndex, sides_of
+from bridge.rules.rule_sides import DirectedRule, RuleSide, StackIndex, sides_of
 from bridge.rules.statements import Rule
 from bridge.rules.suggestions import Names, Neighbours, fitting_rules, one_sided
 
+# Which tensors are taken together: a rule's number, and the values of the placeholders that both its names have.
+_Binding = tuple[int, tuple[tuple[str, str], ...]]
+
+
+class _Match(NamedTuple):
+    """A name that fits one side of a rule."""
+
+    number: int  # of the rule
+    side: RuleSide
+    values: dict[str, str]  # of all that side's placeholders
+
+    def shared(self) -> dict[str, str]:
+        """The values of the placeholders that the other side has too."""
+        own = self.side.own
+        return {name: value for name, value in self.values.items() if name not in own}
+
+    def stack_index(self) -> StackIndex:
+        """The values of the placeholders that only this side has."""
+        return tuple([self.values[name] for name in self.side.own])
+
+    def binding(self) -> _Binding:
+        """What this name has in common with all the others that the rule takes or makes with it."""
+        return self.number, tuple(sorted(self.shared().items()))
+
+
+class _SideTable:
+    """The same side of every rule, for looking names up. Messages spell its names with `separator`."""
+
+    def __init__(self, sides: Sequence[RuleSide], separator: str) -> None:
+        self.separator = separator
+        self._sides = sides
+        # Inferred rules name each tensor outright, and there can be tens of thousands.
+        self._literal: dict[str, list[int]] = {}
+        self._general: list[int] = []
+        for number, side in enumerate(sides):
+            if side.pattern.names:
+                self._general.append(number)
+            else:
+                self._literal.setdefault(side.pattern.text, []).append(number)
+
+    def matches(self, name: str) -> list[_Match]:
+        """Every rule whose side fits `name`."""
+        matches = []
+        for number in (*self._literal.get(name, ()), *self._general):
+            side = self._sides[number]
+            values = side.pattern.match(name)
+            if values is not None:
+                matches.append(_Match(number, side, values))
+        return matches
+
 
 class Matcher:
-    """Rules, turned to face one direction. With `collections`, JAX names outside "params" begin with theirs."""
+    """A list of rules that all run one way.
+
+    Args:
+        rules: The rules.
+        forward: True for torch to JAX, and False for the inverse.
+        collections: Whether a JAX name outside "params" begins with its Linen collection.
+        separator: What joins the steps of a JAX name.
+
+    Attributes:
+        failed: The bound rules whose faults have been reported.
+    """
 
     def __init__(self, rules: Sequence[Rule], forward: bool, collections: bool = False, separator: str = "/") -> None:
-        self.forward = forward
         self.failed: list[BoundRule] = []
-        self._rules: list[tuple[Rule, RuleSide, RuleSide]] = []
+        self._rules: list[DirectedRule] = []
         for rule in rules:
-            prefix = f"{rule.collection}/" if collections and rule.collection not in (None, "params") else ""
-            torch, jax = sides_of(rule, prefix, separator)
-            self._rules.append((rule, torch, jax) if forward else (rule, jax, torch))
-        # Inferred rules name each tensor outright, and there can be tens of thousands.
-        self._literal: tuple[dict[str, list[int]], ...] = ({}, {})
-        self._general: tuple[list[int], ...] = ([], [])
-        for number, (_, *pair) in enumerate(self._rules):
-            for side, end in enumerate(pair):
-                (
-                    self._general[side] if end.pattern.names else self._literal[side].setdefault(end.pattern.text, [])
-                ).append(number)
+            is_prefixed = collections and rule.collection not in (None, "params")
+            prefix = f"{rule.collection}/" if is_prefixed else ""
+            self._rules.append(DirectedRule(rule, *sides_of(rule, prefix, separator)))
+        self._sources = _SideTable([rule.source for rule in self._rules], ".")
+        self._targets = _SideTable([rule.target for rule in self._rules], "/")
+        if not forward:
+            self._invert()
 
-    def _matching(self, name: str, side: int) -> list[tuple[int, dict[str, str]]]:
-        numbers = [*self._literal[side].get(name, ()), *self._general[side]]
-        found = [(number, self._rules[number][1:][side].pattern.match(name)) for number in numbers]
-        return [(number, values) for number, values in found if values is not None]
+    def _invert(self) -> None:
+        self._rules = [rule.inverse() for rule in self._rules]
+        self._sources, self._targets = self._targets, self._sources
+
+    def reversed(self) -> "Matcher":
+        """The same rules, running the other way."""
+        other = copy.copy(self)
+        other.failed = []
+        other._invert()
+        return other
 
     def takes(self, name: str) -> bool:
-        return bool(self._matching(name, 0))
+        """Whether a rule has `name` as its source."""
+        return bool(self._sources.matches(name))
 
     def gives(self, name: str) -> bool:
-        return bool(self._matching(name, 1))
+        """Whether a rule has `name` as its target."""
+        return bool(self._targets.matches(name))
 
     def rule_for(self, name: str) -> Rule | None:
         """The first rule that takes `name`."""
-        return next((self._rules[number][0] for number, _ in self._matching(name, 0)), None)
+        matches = self._sources.matches(name)
+        if not matches:
+            return None
+        return self._rules[matches[0].number].rule
 
     def targets_of(self, name: str) -> list[str]:
         """What `name` becomes, by the rules that make one tensor of it."""
-        found = [(self._rules[number][2], values) for number, values in self._matching(name, 0)]
-        return [target.pattern.format(values) for target, values in found if not target.own]
+        names = []
+        for match in self._sources.matches(name):
+            target = self._rules[match.number].target
+            if not target.own:
+                names.append(target.pattern.format(match.values))
+        return names
 
     def made_from(self, sources: Iterable[str], targets: Iterable[str]) -> list[str]:
         """Those of `targets` that one of `sources` would go into."""
-        moves = {move for name in sources for move in self._moves_of(name, 0)}
-        return [name for name in targets if moves.intersection(self._moves_of(name, 1))] if moves else []
+        bindings: set[_Binding] = set()
+        for name in sources:
+            bindings.update(match.binding() for match in self._sources.matches(name))
+        if not bindings:
+            return []
 
-    def _moves_of(self, name: str, side: int) -> list[tuple]:
-        """The rule, and the values of the placeholders on both its sides, for each move that `name` could be in."""
-        moves = []
-        for number, values in self._matching(name, side):
-            own = self._rules[number][1:][side].own
-            moves.append((number, *sorted(pair for pair in values.items() if pair[0] not in own)))
-        return moves
-
-    def reversed(self) -> "Matcher":
-        """The same rules, facing the other way."""
-        other = copy.copy(self)
-        other.forward, other.failed = not self.forward, []
-        other._rules = [(rule, target, source) for rule, source, target in self._rules]
-        other._literal, other._general = self._literal[::-1], self._general[::-1]
-        return other
+        made = []
+        for name in targets:
+            if any(match.binding() in bindings for match in self._targets.matches(name)):
+                made.append(name)
+        return made
 
     def has_failed(self, name: str) -> bool:
-        """Whether a move that would have made `name` is among the problems."""
-        found = ((move, move.target.pattern.match(name)) for move in self.failed)
-        return any(values is not None and move.shared.items() <= values.items() for move, values in found)
-
-    def _clash(self, found: Iterable[tuple[int, object]], side: int) -> str:
-        texts = " and ".join(f'"{self._rules[number][1:][side].pattern.text}"' for number, _ in found)
-        return f"two rules match, {texts}. Narrow one of them."
+        """Whether a rule that would have made `name` is among the problems."""
+        for bound in self.failed:
+            values = bound.target.pattern.match(name)
+            if values is not None and bound.shared.items() <= values.items():
+                return True
+        return False
 
     def bind(
         self, shapes: Mapping[str, Shape], like: Mapping[str, Shape], named: dict[str, int], problems: Problems
     ) -> list[BoundRule]:
-        """The moves for tensors of these `shapes`. `like` gives the targets' shapes, where they are known."""
-        moves: dict[tuple, BoundRule] = {}
-        matching = {name: self._matching(name, 0) for name in shapes}
-        unmatched = self._unmatched([name for name, found in matching.items() if not found], shapes, like)
-        for name, found in matching.items():
-            if len(found) != 1:
-                problems.add(name, self._clash(found, 0) if found else unmatched[name])
-                continue
-            ((number, values),) = found
-            rule, source, target = self._rules[number]
-            member = tuple(values.pop(own) for own in source.own)
-            move = moves.setdefault(
-                (number, *sorted(values.items())), BoundRule(rule, source, target, self.forward, values)
-            )
-            move.sources[member] = name
+        """Give each tensor its rule, and solve the rules' sizes.
 
-        hints: dict[tuple, dict[StackIndex, Shape]] = {}
+        Args:
+            shapes: The source tensors' shapes, by name.
+            like: The targets' shapes, where they are known.
+            named: The sizes that rules may ask for by name. Those that are solved here are added to it.
+            problems: Receives every fault.
+
+        Returns:
+            The bound rules that could be solved.
+        """
+        bound_rules = self._bind_sources(shapes, like, problems)
+        faults = _solve_all(bound_rules, shapes, self._target_shapes(like), named)
+        for binding, fault in faults.items():
+            problems.add(bound_rules[binding].name, fault)
+            self.failed.append(bound_rules[binding])
+        self._check_way_back(bound_rules.values(), problems)
+        return [bound for binding, bound in bound_rules.items() if binding not in faults]
+
+    def _bind_sources(
+        self, shapes: Mapping[str, Shape], like: Mapping[str, Shape], problems: Problems
+    ) -> dict[_Binding, BoundRule]:
+        """Group the source tensors under their rules."""
+        matches_of = {name: self._sources.matches(name) for name in shapes}
+        unmatched = [name for name, matches in matches_of.items() if not matches]
+        advice = self._advice_for_unmatched(unmatched, shapes, like)
+
+        bound_rules: dict[_Binding, BoundRule] = {}
+        for name, matches in matches_of.items():
+            if not matches:
+                problems.add(name, f"no rule matches. {advice[name]}")
+            elif len(matches) > 1:
+                problems.add(name, _clash(matches))
+            else:
+                (match,) = matches
+                binding = match.binding()
+                if binding not in bound_rules:
+                    rule, source, target = self._rules[match.number]
+                    bound_rules[binding] = BoundRule(rule, source, target, match.shared())
+                bound_rules[binding].sources[match.stack_index()] = name
+        return bound_rules
+
+    def _target_shapes(self, like: Mapping[str, Shape]) -> dict[_Binding, dict[StackIndex, Shape]]:
+        """The template's shapes, grouped as the sources are."""
+        shapes: dict[_Binding, dict[StackIndex, Shape]] = {}
         for name, shape in like.items():
-            for number, values in self._matching(name, 1):
-                member = tuple(values.pop(own) for own in self._rules[number][2].own)
-                hints.setdefault((number, *sorted(values.items())), {})[member] = shape
+            for match in self._targets.matches(name):
+                stack = shapes.setdefault(match.binding(), {})
+                stack[match.stack_index()] = shape
+        return shapes
 
-        unsolved, known = dict(moves), -1
-        faults: dict[tuple, str] = {}
-        while known < (known := len(named)):  # a size that one rule finds may be what another lacks
-            for key, move in list(unsolved.items()):
-                try:
-                    move.solve(shapes, hints.get(key, {}), named)
-                    del unsolved[key]
-                except BridgeError as error:
-                    faults[key] = str(error)
-        for key, move in unsolved.items():
-            problems.add(move.name, faults[key])
-            self.failed.append(move)
+    def _check_way_back(self, bound_rules: Iterable[BoundRule], problems: Problems) -> None:
+        """Each target must match one rule, and be made once."""
+        makers: dict[str, str] = {}
+        for bound in bound_rules:
+            maker = bound.name
+            for name in bound.targets.values():
+                matches = self._targets.matches(name)
+                if len(matches) > 1:
+                    problems.add(name, f"there would be no way back: {_clash(matches)}")
+                elif makers.setdefault(name, maker) != maker:
+                    problems.add(name, f"both {makers[name]} and {maker} would become it.")
 
-        made: dict[str, str] = {}
-        for move in moves.values():
-            for name in move.targets.values():
-                if len(found := self._matching(name, 1)) > 1:
-                    problems.add(name, "there would be no way back: " + self._clash(found, 1))
-                elif made.setdefault(name, move.name) != move.name:
-                    problems.add(name, f"both {made[name]} and {move.name} would become it.")
-        return [move for key, move in moves.items() if key not in unsolved]
-
-    def _unmatched(
+    def _advice_for_unmatched(
         self, names: Sequence[str], shapes: Mapping[str, Shape], like: Mapping[str, Shape]
     ) -> dict[str, str]:
-        """What to say of each of the `names` that no rule matches."""
+        """What to suggest for each of the `names` that no rule matches."""
         if not names:
             return {}
-        ours, theirs = (".", "/") if self.forward else ("/", ".")
-        free = [name for name in like if not self.gives(name)]
-        fitting = fitting_rules(Names(shapes, names, ours), Names(like, free, theirs))
-        patterns = Neighbours(source.pattern.text for _, source, _ in self._rules)
-        faults = {}
+        unfilled = [name for name in like if not self.gives(name)]
+        source = Names(shapes, names, self._sources.separator)
+        target = Names(like, unfilled, self._targets.separator)
+        advice = fitting_rules(source, target)
+
+        patterns = Neighbours(rule.source.pattern.text for rule in self._rules)
         for name in names:
-            if name in fitting:
-                faults[name] = f"no rule matches. {fitting[name]}"
-                continue
-            skip, near = one_sided("Skip", ours, name), patterns.nearest(name, "nearest rule")
-            faults[name] = f"no rule matches. Add a Rule, a Tie if it is tied to another, or {skip}.{near}"
-        return faults
+            if name not in advice:
+                skip = one_sided("Skip", source.separator, name)
+                nearest = patterns.nearest(name, "nearest rule")
+                advice[name] = f"Add a Rule, a Tie if it is tied to another, or {skip}.{nearest}"
+        return advice
+
+
+def _clash(matches: Iterable[_Match]) -> str:
+    patterns = " and ".join(f'"{match.side.pattern.text}"' for match in matches)
+    return f"two rules match, {patterns}. Narrow one of them."
+
+
+def _solve_all(
+    bound_rules: Mapping[_Binding, BoundRule],
+    shapes: Mapping[str, Shape],
+    target_shapes: Mapping[_Binding, Mapping[StackIndex, Shape]],
+    named: dict[str, int],
+) -> dict[_Binding, str]:
+    """Solve every rule that can be solved, and return the faults of the others.
+
+    A named size that one rule finds may be what another lacks, so this goes on until no more are found.
+    """
+    unsolved = list(bound_rules)
+    while True:
+        known_before = len(named)
+        faults = {}
+        for binding in unsolved:
+            try:
+                bound_rules[binding].solve(shapes, target_shapes.get(binding, {}), named)
+            except BridgeError as error:
+                faults[binding] = str(error)
+        if len(named) == known_before:
+            return faults
+        unsolved = list(faults)

@@ -19,7 +19,13 @@ from bridge.rules.statements import ROOT_SCALE, Rule
 
 
 class Scaling(NamedTuple):
-    """How a slot follows its parameter's scale s: by s to this `power`, or by |s| if it is a `magnitude`."""
+    """How a tensor follows the scale and the offset of its parameter's rule.
+
+    Attributes:
+        power: It is multiplied by the scale to this power.
+        magnitude: The scale's sign is left out.
+        offset: It takes the rule's offset too.
+    """
 
     power: int
     magnitude: bool = False
@@ -31,116 +37,190 @@ WEIGHT = Scaling(1, offset=True)
 
 @dataclass
 class BoundRule:
-    """The tensors that one rule takes together: one, or a stack of layers, or the parts of a fused projection."""
+    """The tensors that one rule takes together: one, or a stack of layers, or the parts of a fused projection.
+
+    Attributes:
+        rule: The rule as the user wrote it.
+        source: The side that is read.
+        target: The side that is made.
+        shared: The values of the placeholders that both names have.
+        sources: The names of the tensors that are read.
+        targets: The names of the tensors that are made. `solve` sets them.
+        sizes: The lengths of the layout's axes. `solve` sets them.
+    """
 
     rule: Rule
     source: RuleSide
     target: RuleSide
-    forward: bool
-    shared: dict[str, str]  # the values of the placeholders that both names have
+    shared: dict[str, str]
     sources: dict[StackIndex, str] = field(default_factory=dict)
     targets: dict[StackIndex, str] = field(default_factory=dict)
     sizes: Sizes = field(init=False)
 
     @property
     def name(self) -> str:
-        return self.source.name(self.shared, tuple(f"{{{name}}}" for name in self.source.own))
+        """The source's name for messages, with a stack's placeholders left in."""
+        placeholders = tuple(f"{{{name}}}" for name in self.source.own)
+        return self.source.name(self.shared, placeholders)
+
+    @property
+    def rearranges(self) -> bool:
+        """Whether the layout or a flip moves any element."""
+        return self.source.axes != self.target.axes or bool(self.rule.flip)
 
     @property
     def layout(self) -> str:
-        moves = [f"{layouts.show(self.source.axes)} -> {layouts.show(self.target.axes)}"]
-        flips = [f"flip {' '.join(self.rule.flip)}"]
-        return ", ".join(moves * (self.source.axes != self.target.axes) + flips * bool(self.rule.flip))
+        """The layout and the flip as a plan shows them, in the direction that the rule runs."""
+        steps = []
+        if self.source.axes != self.target.axes:
+            steps.append(f"{layouts.show(self.source.axes)} -> {layouts.show(self.target.axes)}")
+        if self.rule.flip:
+            steps.append(f"flip {' '.join(self.rule.flip)}")
+        return ", ".join(steps)
 
     @property
     def renames(self) -> bool:
         """Whether the names differ in more than their separators."""
-        before, after = ([name.replace("/", ".") for name in end.values()] for end in (self.sources, self.targets))
+        before = [name.replace("/", ".") for name in self.sources.values()]
+        after = [name.replace("/", ".") for name in self.targets.values()]
         return before != after
 
     @property
     def source_shapes(self) -> dict[str, Shape]:
-        return {name: self.sizes.shape(self.source, member) for member, name in self.sources.items()}
+        """The shape of each source, by name."""
+        return {name: self.sizes.shape(self.source, index) for index, name in self.sources.items()}
 
     @property
     def target_shapes(self) -> dict[str, Shape]:
-        return {name: self.sizes.shape(self.target, member) for member, name in self.targets.items()}
+        """The shape of each target, by name."""
+        return {name: self.sizes.shape(self.target, index) for index, name in self.targets.items()}
 
     @property
     def scale(self) -> float:
-        if isinstance(scale := self.rule.scale, str):
-            root = ROOT_SCALE.fullmatch(scale)
-            assert root
-            return math.prod(self.sizes[name] for name in root[2].split()) ** (-0.5 if root[1] else 0.5)
-        return scale
+        """The rule's scale as a number."""
+        scale = self.rule.scale
+        if not isinstance(scale, str):
+            return scale
+        root = ROOT_SCALE.fullmatch(scale)
+        assert root  # the rule has checked it
+        product = math.prod(self.sizes[axis] for axis in root["axes"].split())
+        exponent = -0.5 if root["reciprocal"] else 0.5
+        return product**exponent
+
+    def changes_values(self, scaling: Scaling | None = WEIGHT) -> bool:
+        """Whether a tensor that follows this `scaling` is multiplied or offset."""
+        takes_offset = scaling is not None and scaling.offset
+        return self.scale != 1 or (takes_offset and self.rule.offset != 0)
 
     def solve(self, shapes: Mapping[str, Shape], hints: Mapping[StackIndex, Shape], named: dict[str, int]) -> None:
-        """Find the sizes and the targets. Sizes that the rule asks for by name, and that are found, go into `named`."""
-        found = {member: shapes[name] for member, name in self.sources.items()}
-        sizes = self.sizes = Sizes(self.rule.sizes, named, (self.source, found), (self.target, hints))
-        for member, name in self.sources.items():
-            sizes.check_fit(name, member, found[member])
-        named |= {alias: sizes[name] for name, alias in sizes.aliases.items() if name in sizes and alias not in named}
+        """Find the sizes and the targets.
+
+        Args:
+            shapes: The sources' shapes, by name.
+            hints: The targets' shapes, where a template gives them.
+            named: The sizes that rules may ask for by name. Those that this rule finds are added to it.
+
+        Raises:
+            BridgeError: If a shape does not fit, a size stays unknown, or a stack has a gap.
+        """
+        source_shapes = {index: shapes[name] for index, name in self.sources.items()}
+        sizes = Sizes(self.rule.sizes, named, (self.source, source_shapes), (self.target, hints))
+        self.sizes = sizes
+        for index, name in self.sources.items():
+            sizes.check_fit(name, index, source_shapes[index])
+        named.update(sizes.newly_named(named))
         sizes.check_solved()
-        expected = sizes.members(self.source)
-        if missing := [member for member in expected if member not in self.sources]:
-            name = self.source.name(self.shared, missing[0])
-            raise BridgeError(f"{name} is missing. A stack needs every label, or every index from 0.")
-        if extra := sorted(self.sources.keys() - set(expected)):
-            raise BridgeError(f"{self.sources[extra[0]]} is beyond the stack's length, with {sizes}.")
-        self.sources = {member: self.sources[member] for member in expected}
-        self.targets = {member: self.target.name(self.shared, member) for member in sizes.members(self.target)}
+
+        source_indices = sizes.stack_indices(self.source)
+        self._check_stack(source_indices)
+        self.sources = {index: self.sources[index] for index in source_indices}
+        target_indices = sizes.stack_indices(self.target)
+        self.targets = {index: self.target.name(self.shared, index) for index in target_indices}
+
+    def _check_stack(self, expected: Sequence[StackIndex]) -> None:
+        for index in expected:
+            if index not in self.sources:
+                name = self.source.name(self.shared, index)
+                raise BridgeError(f"{name} is missing. A stack needs every label, or every index from 0.")
+        extra = self.sources.keys() - set(expected)
+        if extra:
+            name = self.sources[min(extra)]
+            raise BridgeError(f"{name} is beyond the stack's length, with {self.sizes}.")
 
     def apply(self, tensors: Mapping[str, LazyTensor], scaling: Scaling | None = WEIGHT) -> dict[str, LazyTensor]:
-        """The targets, by name. A scaled one is at least float32, so that it is rounded only once."""
+        """The targets, by name. A scaled one is at least float32, so that it is rounded only once.
+
+        The sources are split into the layout's named axes and joined into one tensor. Each target is cut from that.
+        `scaling` is None for an optimizer slot of which it is not known how it follows a scale.
+        """
+        self._check_sources(tensors)
+        axes = layouts.names(self._groups(self.source))
+        whole = self._stacked(tensors, axes, ())
+        if self.rule.flip:
+            whole = Flipped(whole, [axes.index(name) for name in self.rule.flip])
+
+        targets = {}
+        for index, name in self.targets.items():
+            target = self._cut(whole, axes, index)
+            targets[name] = self._scaled(target, scaling)
+        return targets
+
+    def _check_sources(self, tensors: Mapping[str, LazyTensor]) -> None:
         for name, shape in self.source_shapes.items():
             if name not in tensors:
                 raise BridgeError(f"{name} has none, while others that are stacked with it do.")
             if tensors[name].shape != shape:
                 raise BridgeError(f"it has the shape {tensors[name].shape}, and its parameter {shape}.")
-        if len({tensors[name].dtype for name in self.sources.values()}) > 1:
+        source_dtypes = {tensors[name].dtype for name in self.sources.values()}
+        if len(source_dtypes) > 1:
             remedy = f"First make a copy with {option('dtype', 'float32')} and no rules, and convert that."
             raise BridgeError(f"tensors of different dtypes cannot be stacked. {remedy}")
-        axes = layouts.names(self._factored(self.source))
-        whole = self._stacked(tensors, axes, ())
-        if self.rule.flip:
-            whole = Flipped(whole, [axes.index(name) for name in self.rule.flip])
-        return {name: self._scaled(self._cut(whole, axes, member), scaling) for member, name in self.targets.items()}
 
-    def _factored(self, end: RuleSide) -> layouts.Axes:
-        """The end's axes, with its stacking placeholders joined to the first, where they take up no room."""
-        axes = self.sizes.axes(end)
-        extra = tuple(name for name in end.own if name not in layouts.names(end.axes))
-        return (extra + axes[0], *axes[1:]) if axes else (extra,) * bool(extra)
+    def _groups(self, side: RuleSide) -> layouts.Axes:
+        """A side's axes, with its stacking placeholders joined to the first, where they take up no room."""
+        axes = self.sizes.axes(side)
+        stacking = tuple(name for name in side.own if name not in layouts.names(side.axes))
+        if not stacking:
+            return axes
+        if not axes:
+            return (stacking,)
+        return (stacking + axes[0], *axes[1:])
 
-    def _factors(self, end: RuleSide, member: StackIndex) -> list[Shape]:
-        widths = {name: self.sizes.width(name, label) for name, label in zip(end.own, member, strict=True)}
-        return [tuple(self.sizes[widths.get(name, name)] for name in group) for group in self._factored(end)]
+    def _factors(self, side: RuleSide, index: StackIndex) -> list[Shape]:
+        """For each axis of one tensor, the lengths of the named axes that it is made of."""
+        widths = self.sizes.widths_at(side, index)
+        factors = []
+        for group in self._groups(side):
+            lengths = [self.sizes[widths.get(name, name)] for name in group]
+            factors.append(tuple(lengths))
+        return factors
 
-    def _stacked(self, tensors: Mapping[str, LazyTensor], axes: Sequence[str], member: StackIndex) -> LazyTensor:
-        """The sources that begin with `member`, as one tensor with these axes."""
-        if len(member) == len(self.source.own):
-            return reshaped(tensors[self.sources[member]], self._factors(self.source, member), Split)
-        name = self.source.own[len(member)]
-        parts = [self._stacked(tensors, axes, (*member, label)) for label in self.sizes.labels(name)]
-        return Joined(parts, axes.index(name))
+    def _stacked(self, tensors: Mapping[str, LazyTensor], axes: Sequence[str], prefix: StackIndex) -> LazyTensor:
+        """The sources whose stack index begins with `prefix`, as one tensor with these axes."""
+        if len(prefix) == len(self.source.own):
+            tensor = tensors[self.sources[prefix]]
+            return reshaped(tensor, self._factors(self.source, prefix), Split)
+        axis = self.source.own[len(prefix)]
+        parts = [self._stacked(tensors, axes, (*prefix, label)) for label in self.sizes.labels(axis)]
+        return Joined(parts, axes.index(axis))
 
-    def _cut(self, whole: LazyTensor, axes: Sequence[str], member: StackIndex) -> LazyTensor:
+    def _cut(self, whole: LazyTensor, axes: Sequence[str], index: StackIndex) -> LazyTensor:
         """One target: its share of the whole, with the axes in its order and merged."""
-        ranges = whole.box.ranges
-        for name, label in zip(self.target.own, member, strict=True):
-            labels = self.sizes.labels(name)
-            widths = [self.sizes[self.sizes.width(name, other)] for other in labels[: labels.index(label) + 1]]
-            ranges[axes.index(name)] = sum(widths[:-1]), sum(widths)
-        part = Sliced(whole, Box.of(ranges)) if member else whole
-        order = [axes.index(name) for name in layouts.names(self._factored(self.target))]
-        merged = reshaped(transposed(part, order), self._factors(self.target, member), Merged)
-        if merged.shape and not self.sizes.axes(self.target):  # one of a stack of scalars
-            merged = reshaped(merged, [()], Split)
-        return merged if merged.nbytes else filled(merged.shape, merged.dtype)
+        part = whole
+        if index:
+            ranges = whole.box.ranges
+            for axis, label in zip(self.target.own, index, strict=True):
+                ranges[axes.index(axis)] = self.sizes.span(axis, label)
+            part = Sliced(whole, Box.of(ranges))
 
-    def changes_values(self, scaling: Scaling | None = WEIGHT) -> bool:
-        return self.scale != 1 or bool(self.rule.offset and scaling and scaling.offset)
+        target_axes = layouts.names(self._groups(self.target))
+        part = transposed(part, [axes.index(name) for name in target_axes])
+        part = reshaped(part, self._factors(self.target, index), Merged)
+        if part.shape and not self.sizes.axes(self.target):  # one of a stack of scalars
+            part = reshaped(part, [()], Split)
+        if not part.nbytes:
+            return filled(part.shape, part.dtype)
+        return part
 
     def _scaled(self, tensor: LazyTensor, scaling: Scaling | None) -> LazyTensor:
         if not self.changes_values(scaling):
@@ -149,8 +229,10 @@ class BoundRule:
             raise BridgeError("its parameter is scaled, and it is not known how this slot follows a scale. Skip it.")
         if not dtypes.is_float(tensor.dtype):
             raise BridgeError("only floating-point tensors can take a scale or an offset.")
-        factor = (abs(self.scale) if scaling.magnitude else self.scale) ** scaling.power
-        offset, tensor = self.rule.offset * scaling.offset, widened(tensor)
-        if self.forward:
-            return Computed([tensor], tensor.dtype, lambda x: x * factor + offset if offset else x * factor)
-        return Computed([tensor], tensor.dtype, lambda x: (x - offset) / factor)
+
+        scale = abs(self.scale) if scaling.magnitude else self.scale
+        factor = scale**scaling.power
+        offset = self.rule.offset if scaling.offset else 0.0
+        rescale = self.target.rescale
+        wide = widened(tensor)
+        return Computed([wide], wide.dtype, lambda values: rescale(values, factor, offset))

@@ -1,14 +1,20 @@
-"""Layouts in einops notation."""
+"""Layouts: the einops patterns, such as "(h d) e -> e h d", that say how a rule rearranges a tensor."""
 
 import re
 
 from bridge.core.errors import BridgeError
 
-Axes = tuple[tuple[str, ...], ...]  # for each axis of a tensor, the named axes that it is made of
+Group = tuple[str, ...]  # the named axes that one axis of a tensor is made of
+Axes = tuple[Group, ...]  # one side of a layout: a group for each axis of the tensor
 REST = "..."
+
+_AXIS = r"(?:[^\W\d]\w*\b|1\b|\.\.\.)"
+_SIDE = rf"(?:\s|{_AXIS}|\((?:\s|{_AXIS})*\))*"
+_GROUP = rf"\((.*?)\)|({_AXIS})"
 
 
 def parse(layout: str) -> tuple[Axes, Axes]:
+    """The axes before and after the arrow."""
     sides = layout.replace("…", REST).replace("→", "->").split("->")
     if len(sides) != 2:
         raise BridgeError(f'{layout!r} needs one arrow, as in "o i -> i o".')
@@ -16,12 +22,17 @@ def parse(layout: str) -> tuple[Axes, Axes]:
 
 
 def _parse_side(text: str) -> Axes:
-    axis = r"(?:[^\W\d]\w*\b|1\b|\.\.\.)"
-    if not re.fullmatch(rf"(?:\s|{axis}|\((?:\s|{axis})*\))*", text):
+    if not re.fullmatch(_SIDE, text):
         raise BridgeError(f"{text.strip()!r} is not a list of axes, such as: (h d) e. Give numbers in sizes.")
-    groups = [(inner or single).split() for inner, single in re.findall(rf"\((.*?)\)|({axis})", text, re.DOTALL)]
-    axes = tuple(tuple(name for name in group if name != "1") for group in groups)
-    if len(flat := names(axes)) != len(set(flat)):
+
+    groups = []
+    for bracketed, single in re.findall(_GROUP, text, re.DOTALL):
+        words = (bracketed or single).split()
+        groups.append(tuple(word for word in words if word != "1"))
+    axes = tuple(groups)
+
+    all_names = names(axes)
+    if len(all_names) != len(set(all_names)):
         raise BridgeError(f"{text.strip()!r} names an axis twice.")
     if any(REST in group and len(group) > 1 for group in axes):
         raise BridgeError(f"{text.strip()!r} has ... inside brackets, which cannot be undone. Name those axes.")
@@ -29,15 +40,29 @@ def _parse_side(text: str) -> Axes:
 
 
 def names(axes: Axes) -> list[str]:
+    """The named axes in order, without their grouping."""
     return [name for group in axes for name in group]
 
 
 def spelled_out(axes: Axes, count: int) -> Axes:
-    """With `count` axes of their own in place of the dots."""
-    return tuple(
-        new for group in axes for new in ([(f"{REST}{n}",) for n in range(count)] if REST in group else [group])
-    )
+    """`axes`, with `count` named axes in place of the dots."""
+    groups: list[Group] = []
+    for group in axes:
+        if REST in group:
+            groups += [(f"{REST}{number}",) for number in range(count)]
+        else:
+            groups.append(group)
+    return tuple(groups)
 
 
 def show(axes: Axes) -> str:
-    return " ".join(group[0] if len(group) == 1 else f"({' '.join(group)})" if group else "1" for group in axes)
+    """One side of a layout, as a user would write it."""
+    return " ".join(map(_show_group, axes))
+
+
+def _show_group(group: Group) -> str:
+    if not group:
+        return "1"
+    if len(group) == 1:
+        return group[0]
+    return f"({' '.join(group)})"

@@ -6,43 +6,85 @@ from collections.abc import Mapping, Sequence
 
 from bridge.core.errors import BridgeError
 
+Choices = Mapping[str, Sequence[str] | None]  # the labels that a placeholder is held to, or None for numbers
+
+INDEX = re.compile(r"(?<![A-Za-z0-9])\d+(?![A-Za-z0-9])")  # a number that stands alone in a name, as a layer's does
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)(\*?)\}")
-INDEX = re.compile(r"(?<![A-Za-z0-9])\d+(?![A-Za-z0-9])")
+_ONE_SEGMENT = "[^./]+?"
+_SEVERAL_SEGMENTS = ".+?"
+_NUMBER = "0|[1-9][0-9]{0,8}"
 
 
 def numbered(name: str) -> str:
     """`name`, with a placeholder for each index in it: {n}, {n1} and so on."""
-    numbers = itertools.count()
-    return INDEX.sub(lambda _: f"{{n{next(numbers) or ''}}}", name)
+    positions = itertools.count()
+
+    def next_placeholder(_: re.Match[str]) -> str:
+        position = next(positions)
+        return f"{{n{position}}}" if position else "{n}"
+
+    return INDEX.sub(next_placeholder, name)
 
 
 def placeholders(text: str) -> dict[str, bool]:
     """Each placeholder's name, and whether it spans several segments."""
-    if not text or re.search(r"[{}*]", _PLACEHOLDER.sub("", text)):
+    literal_text = _PLACEHOLDER.sub("", text) if text else ""
+    if not text or re.search(r"[{}*]", literal_text):
         raise BridgeError(f"{text!r} is not a name. Write {{n}} for one segment, and {{path*}} for several.")
     return {name: bool(star) for name, star in _PLACEHOLDER.findall(text)}
 
 
 class Pattern:
-    """`choices` restrict a placeholder to some labels, or with None to numbers. Spans are held with dots."""
+    """A name with placeholders.
 
-    def __init__(self, text: str, separator: str, choices: Mapping[str, Sequence[str] | None]) -> None:
-        self.text, self.separator = text, separator
+    The value of a placeholder that spans segments is always held with dots, whatever the pattern's `separator`, so
+    that it can go from one side of a rule to the other.
+    """
+
+    def __init__(self, text: str, separator: str, choices: Choices) -> None:
+        self.text = text
+        self.separator = separator
         self.names = placeholders(text)
-        parts, seen = _PLACEHOLDER.split(text), set()
-        expression = re.escape(parts[0])
-        for name, star, literal in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
-            if name not in choices:
-                allowed = ".+?" if star else "[^./]+?"
-            else:
-                allowed = "|".join(map(re.escape, choices[name] or ())) or "0|[1-9][0-9]{0,8}"
-            expression += (f"(?P={name})" if name in seen else f"(?P<{name}>{allowed})") + re.escape(literal)
-            seen.add(name)
-        self._expression = re.compile(expression, re.DOTALL)
+        self._expression = _compile(text, choices)
 
     def match(self, name: str) -> dict[str, str] | None:
-        found = self._expression.fullmatch(name)
-        return found and {key: value.replace(self.separator, ".") for key, value in found.groupdict().items()}
+        """The placeholders' values in `name`, or None if it does not match."""
+        match = self._expression.fullmatch(name)
+        if match is None:
+            return None
+        values = match.groupdict()
+        return {key: value.replace(self.separator, ".") for key, value in values.items()}
 
     def format(self, values: Mapping[str, str]) -> str:
-        return _PLACEHOLDER.sub(lambda m: values[m[1]].replace(".", self.separator if m[2] else "."), self.text)
+        """The name that has these values for its placeholders."""
+
+        def value_of(placeholder: re.Match[str]) -> str:
+            name, star = placeholder.groups()
+            if star:
+                return values[name].replace(".", self.separator)
+            return values[name]
+
+        return _PLACEHOLDER.sub(value_of, self.text)
+
+
+def _compile(text: str, choices: Choices) -> re.Pattern[str]:
+    head, *rest = _PLACEHOLDER.split(text)
+    expression = re.escape(head)
+    seen = set()
+    for start in range(0, len(rest), 3):
+        name, star, literal = rest[start : start + 3]
+        if name in seen:
+            expression += f"(?P={name})"
+        else:
+            expression += f"(?P<{name}>{_allowed(name, bool(star), choices)})"
+        expression += re.escape(literal)
+        seen.add(name)
+    return re.compile(expression, re.DOTALL)
+
+
+def _allowed(name: str, spans: bool, choices: Choices) -> str:
+    """The regular expression for a placeholder's values."""
+    if name not in choices:
+        return _SEVERAL_SEGMENTS if spans else _ONE_SEGMENT
+    labels = choices[name] or ()
+    return "|".join(map(re.escape, labels)) or _NUMBER

@@ -1,34 +1,75 @@
-"""The two sides of a rule, in a form that does not care which is the source."""
+"""A rule as a source side and a target side. Its inverse swaps them, so nothing else asks which way a rule runs."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from bridge.rules.layouts import Axes
 from bridge.rules.patterns import Pattern, placeholders
 from bridge.rules.statements import Rule
 
-StackIndex = tuple[str, ...]  # the values of one end's own placeholders
+StackIndex = tuple[str, ...]  # which tensor of a stack: the values of one side's own placeholders
+Rescale = Callable[[Any, float, float], Any]  # of a NumPy or JAX array, a factor and an offset
 
 
 class RuleSide(NamedTuple):
-    """Its `own` placeholders are in its name only, and are axes at the other end."""
+    """The torch half or the JAX half of a rule.
+
+    Attributes:
+        pattern: The name.
+        axes: This side of the layout.
+        own: The placeholders that only this name has. Each is an axis on the other side.
+        rescale: Gives this side's values from the other side's, under the rule's scale and offset.
+    """
 
     pattern: Pattern
     axes: Axes
     own: tuple[str, ...]
+    rescale: Rescale
 
-    def name(self, shared: Mapping[str, str], member: StackIndex) -> str:
-        return self.pattern.format({**shared, **dict(zip(self.own, member, strict=True))})
+    def name(self, shared: Mapping[str, str], index: StackIndex) -> str:
+        """The name of one tensor, given the values of the placeholders that both sides have."""
+        values = dict(shared)
+        values.update(zip(self.own, index, strict=True))
+        return self.pattern.format(values)
+
+
+class DirectedRule(NamedTuple):
+    """A rule that runs one way."""
+
+    rule: Rule
+    source: RuleSide
+    target: RuleSide
+
+    def inverse(self) -> "DirectedRule":
+        """The same rule, running the other way."""
+        return DirectedRule(self.rule, self.target, self.source)
 
 
 def sides_of(rule: Rule, jax_prefix: str = "", jax_separator: str = "/") -> tuple[RuleSide, RuleSide]:
-    """The torch end and the JAX end."""
-    in_torch, in_jax = placeholders(rule.torch), placeholders(rule.jax)
-    choices: dict[str, Sequence[str] | None] = dict.fromkeys(in_torch.keys() ^ in_jax.keys())
-    choices |= {name: list(size) for name, size in rule.sizes.items() if not isinstance(size, int | str)}
-    left, right = rule._axes()
-    torch, jax = Pattern(rule.torch, ".", choices), Pattern(jax_prefix + rule.jax, jax_separator, choices)
+    """The torch side and the JAX side of `rule`."""
+    in_torch = placeholders(rule.torch)
+    in_jax = placeholders(rule.jax)
+    only_in_torch = tuple(name for name in in_torch if name not in in_jax)
+    only_in_jax = tuple(name for name in in_jax if name not in in_torch)
+
+    choices: dict[str, Sequence[str] | None] = dict.fromkeys(only_in_torch + only_in_jax)
+    for name, size in rule.sizes.items():
+        if not isinstance(size, int | str):
+            choices[name] = list(size)
+
+    torch_pattern = Pattern(rule.torch, ".", choices)
+    jax_pattern = Pattern(jax_prefix + rule.jax, jax_separator, choices)
+    torch_axes, jax_axes = rule._axes()
     return (
-        RuleSide(torch, left, tuple(name for name in in_torch if name not in in_jax)),
-        RuleSide(jax, right, tuple(name for name in in_jax if name not in in_torch)),
+        RuleSide(torch_pattern, torch_axes, only_in_torch, _torch_values),
+        RuleSide(jax_pattern, jax_axes, only_in_jax, _jax_values),
     )
+
+
+def _jax_values(torch_values: Any, factor: float, offset: float) -> Any:
+    scaled = torch_values * factor
+    return scaled + offset if offset else scaled  # adding 0.0 would turn -0.0 into 0.0
+
+
+def _torch_values(jax_values: Any, factor: float, offset: float) -> Any:
+    return (jax_values - offset) / factor

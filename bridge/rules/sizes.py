@@ -1,12 +1,13 @@
-"""Solves for the sizes of a rule's axes.
+"""Solves for the lengths of a rule's axes.
 
-A placeholder `n` that is an axis has more unknowns than its length. `n#` is how many tensors lie along it, and `n=` how
-much of it each holds; where they hold unequal shares, that is `n=LABEL`.
+Each named axis is an unknown. A placeholder `n` that is an axis brings two more: `n#` is how many tensors lie along it,
+and `n=` is their width, or how much of the axis each holds. Where the widths differ, each has its own, `n=LABEL`.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from bridge.core.box import Shape
 from bridge.core.errors import BridgeError
@@ -16,122 +17,247 @@ from bridge.rules.layouts import REST, Axes
 from bridge.rules.rule_sides import RuleSide, StackIndex
 from bridge.rules.statements import Size
 
-Product = tuple[Sequence[str], int | str]  # factors, and the number or the unknown that they multiply to
+_ShapedSide = tuple[RuleSide, Mapping[StackIndex, Shape]]  # a side, and the shapes of its tensors that are known
+
+
+class _Product(NamedTuple):
+    """The equation that some unknowns multiply to a number, or to another unknown."""
+
+    factors: Sequence[str]
+    total: int | str
+
+
+def _count(axis: str) -> str:
+    return f"{axis}#"
+
+
+def _width(axis: str, label: str = "") -> str:
+    return f"{axis}={label}"
 
 
 class Sizes(dict[str, int]):
-    """All that follows from the rule's `stated` sizes, the `named` ones, the sources' shapes, and then the targets'."""
+    """The unknowns of a rule that could be solved, with their values.
+
+    They follow from the rule's `stated` sizes, the `named` ones, the sources' shapes and the targets', in that order.
+    """
 
     def __init__(
-        self,
-        stated: Mapping[str, Size],
-        named: Mapping[str, int],
-        source: tuple[RuleSide, Mapping[StackIndex, Shape]],
-        target: tuple[RuleSide, Mapping[StackIndex, Shape]],
+        self, stated: Mapping[str, Size], named: Mapping[str, int], source: _ShapedSide, target: _ShapedSide
     ) -> None:
-        self._stated, self._ends = stated, (source[0], target[0])
-        has_dots = REST in layouts.names(source[0].axes)
-        self._rest = max(len(next(iter(source[1].values()))) - len(source[0].axes) + 1, 0) * has_dots
-        given = dict(self._given())
-        self.aliases = {name: size for name, size in given.items() if isinstance(size, str)}
-        super().__init__({name: size for name, size in given.items() if isinstance(size, int)})
-        self.update({name: named[alias] for name, alias in self.aliases.items() if alias in named})
+        super().__init__()
+        self._stated = stated
+        self._source, source_shapes = source
+        self._target, _ = target
+        self._stacking = self._source.own + self._target.own
+        self._rest_rank = _rank_of_rest(self._source, source_shapes)
 
-        own = [name for end in self._ends for name in end.own]
-        sums = {name: self._widths(name) for name in own if isinstance(stated.get(name), Mapping)}
-        products: list[Product] = [((f"{name}#", f"{name}="), name) for name in own if name not in sums]
-        for end, shapes in (source, target):
-            for name, column in zip(end.own, zip(*shapes, strict=True), strict=False):
-                self.setdefault(f"{name}#", len(set(column)))
-            for member, shape in shapes.items():
-                if len(axes := self.member_axes(end, member)) == len(shape):
-                    products += zip(axes, shape, strict=True)
-            self._solve(products, sums)
-
-    def _given(self) -> Iterator[tuple[str, int | str]]:
-        for name, size in self._stated.items():
-            if isinstance(size, int | str):
-                yield name, size
-            elif isinstance(size, Mapping):
-                yield from ((f"{name}={label}", width) for label, width in size.items())
+        self._aliases: dict[str, str] = {}  # the unknowns that the rule gives as the name of a size
+        for unknown, size in dict(self._given()).items():
+            if isinstance(size, str):
+                self._aliases[unknown] = size
             else:
-                yield f"{name}#", len(size)
-        for end in self._ends:
-            yield from ((f"{name}=", 1) for name in end.own if name not in layouts.names(end.axes))
+                self[unknown] = size
+        for unknown, alias in self._aliases.items():
+            if alias in named:
+                self[unknown] = named[alias]
 
-    def _solve(self, products: Sequence[Product], sums: Mapping[str, Sequence[str]]) -> None:
-        known = -1
-        while known < (known := len(self)):
-            for factors, result in products:
-                unknown, rest = [name for name in factors if name not in self], self._product(factors)
-                total = self.get(result) if isinstance(result, str) else result
-                if total is None and not unknown:
-                    self[str(result)] = rest
-                elif total is not None and len(unknown) == 1 and rest and total % rest == 0:
-                    self[unknown[0]] = total // rest
-            for name, terms in sums.items():
-                unknown, rest = [term for term in terms if term not in self], sum(self.get(term, 0) for term in terms)
-                if not unknown:
-                    self.setdefault(name, rest)
-                elif len(unknown) == 1 and self.get(name, -1) >= rest:
-                    self[unknown[0]] = self[name] - rest
-
-    def _product(self, names: Sequence[str]) -> int:
-        return math.prod(self.get(name, 1) for name in names)
-
-    def _widths(self, name: str) -> list[str]:
-        size = self._stated.get(name)
-        return [f"{name}={label}" for label in size] if isinstance(size, Mapping) else [f"{name}="]
-
-    def width(self, name: str, label: str) -> str:
-        """The unknown for how much of the axis `name` the tensor with this label holds."""
-        return f"{name}={label}" if isinstance(self._stated.get(name), Mapping) else f"{name}="
-
-    def labels(self, name: str) -> list[str]:
-        size = self._stated.get(name)
-        if size is None or isinstance(size, int | str):
-            return list(map(str, range(self[name] // max(self[f"{name}="], 1))))
-        return list(size)
-
-    def members(self, end: RuleSide) -> list[StackIndex]:
-        return list(itertools.product(*map(self.labels, end.own)))
-
-    def axes(self, end: RuleSide) -> Axes:
-        return layouts.spelled_out(end.axes, self._rest)
-
-    def member_axes(self, end: RuleSide, member: StackIndex) -> Axes:
-        widths = {name: self.width(name, label) for name, label in zip(end.own, member, strict=True)}
-        return tuple(tuple(widths.get(name, name) for name in group) for group in self.axes(end))
-
-    def shape(self, end: RuleSide, member: StackIndex) -> Shape:
-        return tuple(map(self._product, self.member_axes(end, member)))
+        products, sums = self._stack_equations()
+        for side, shapes in (source, target):
+            self._count_tensors(side, shapes)
+            products += self._shape_equations(side, shapes)
+            self._solve(products, sums)
 
     def __str__(self) -> str:
         return ", ".join(f"{name} = {size}" for name, size in self.items() if name.isidentifier())
 
-    def check_fit(self, name: str, member: StackIndex, shape: Shape) -> None:
+    def _given(self) -> Iterator[tuple[str, int | str]]:
+        """The unknowns that the rule itself gives, each as a number or as the name of a size."""
+        for axis, size in self._stated.items():
+            if isinstance(size, int | str):
+                yield axis, size
+            elif isinstance(size, Mapping):
+                for label, width in size.items():
+                    yield _width(axis, label), width
+            else:
+                yield _count(axis), len(size)
+        for side in (self._source, self._target):
+            for axis in side.own:
+                if axis not in layouts.names(side.axes):
+                    yield _width(axis), 1
+
+    def _has_unequal_widths(self, axis: str) -> bool:
+        return isinstance(self._stated.get(axis), Mapping)
+
+    def _stack_equations(self) -> tuple[list[_Product], dict[str, list[str]]]:
+        """A stacking axis is as long as its count times its width, or as the sum of its widths."""
+        products = []
+        sums = {}
+        for axis in self._stacking:
+            if self._has_unequal_widths(axis):
+                sums[axis] = self._all_widths(axis)
+            else:
+                products.append(_Product((_count(axis), _width(axis)), axis))
+        return products, sums
+
+    def _count_tensors(self, side: RuleSide, shapes: Mapping[StackIndex, Shape]) -> None:
+        if not shapes:
+            return
+        for position, axis in enumerate(side.own):
+            labels = {index[position] for index in shapes}
+            self.setdefault(_count(axis), len(labels))
+
+    def _shape_equations(self, side: RuleSide, shapes: Mapping[StackIndex, Shape]) -> list[_Product]:
+        """Each axis of a tensor is as long as the product of its group."""
+        products: list[_Product] = []
+        for index, shape in shapes.items():
+            groups = self._axes_at(side, index)
+            if len(groups) == len(shape):
+                products += map(_Product, groups, shape)
+        return products
+
+    def _solve(self, products: Sequence[_Product], sums: Mapping[str, Sequence[str]]) -> None:
+        """Solve each equation that has one unknown left, until no more can be."""
+        while True:
+            known_before = len(self)
+            for factors, total in products:
+                self._solve_product(factors, total)
+            for axis, terms in sums.items():
+                self._solve_sum(terms, axis)
+            if len(self) == known_before:
+                return
+
+    def _solve_product(self, factors: Sequence[str], total: int | str) -> None:
+        unknown = [name for name in factors if name not in self]
+        if isinstance(total, str):
+            if total not in self:
+                if not unknown:
+                    self[total] = self._product(factors)
+                return
+            total = self[total]
+        if len(unknown) == 1:
+            known = self._product(factors)
+            if known and total % known == 0:
+                self[unknown[0]] = total // known
+
+    def _solve_sum(self, terms: Sequence[str], total: str) -> None:
+        unknown = [term for term in terms if term not in self]
+        known = sum(self.get(term, 0) for term in terms)
+        if not unknown:
+            self.setdefault(total, known)
+        elif len(unknown) == 1 and total in self and self[total] >= known:
+            self[unknown[0]] = self[total] - known
+
+    def _product(self, names: Sequence[str]) -> int:
+        """The product of those of `names` that are known."""
+        return math.prod(self.get(name, 1) for name in names)
+
+    def _all_widths(self, axis: str) -> list[str]:
+        size = self._stated.get(axis)
+        if isinstance(size, Mapping):
+            return [_width(axis, label) for label in size]
+        return [_width(axis)]
+
+    def _width_of(self, axis: str, label: str) -> str:
+        """The unknown for how much of `axis` the tensor with this label holds."""
+        if self._has_unequal_widths(axis):
+            return _width(axis, label)
+        return _width(axis)
+
+    def widths_at(self, side: RuleSide, index: StackIndex) -> dict[str, str]:
+        """For each axis that a side stacks along, the unknown that stands for it in the tensor at `index`."""
+        return {axis: self._width_of(axis, label) for axis, label in zip(side.own, index, strict=True)}
+
+    def labels(self, axis: str) -> list[str]:
+        """The values that a stacking placeholder takes, in order."""
+        size = self._stated.get(axis)
+        if size is None or isinstance(size, int | str):
+            count = self[axis] // max(self[_width(axis)], 1)
+            return list(map(str, range(count)))
+        return list(size)
+
+    def span(self, axis: str, label: str) -> tuple[int, int]:
+        """Where along `axis` the tensor with this label starts and stops."""
+        labels = self.labels(axis)
+        earlier = labels[: labels.index(label)]
+        start = sum(self[self._width_of(axis, other)] for other in earlier)
+        return start, start + self[self._width_of(axis, label)]
+
+    def stack_indices(self, side: RuleSide) -> list[StackIndex]:
+        """The index of each tensor that a side has."""
+        return list(itertools.product(*map(self.labels, side.own)))
+
+    def axes(self, side: RuleSide) -> Axes:
+        """A side's axes, with the dots spelled out."""
+        return layouts.spelled_out(side.axes, self._rest_rank)
+
+    def _axes_at(self, side: RuleSide, index: StackIndex) -> Axes:
+        """The axes of the tensor at `index`, which has only its own width of each stacking axis."""
+        widths = self.widths_at(side, index)
+        groups = []
+        for group in self.axes(side):
+            groups.append(tuple(widths.get(name, name) for name in group))
+        return tuple(groups)
+
+    def shape(self, side: RuleSide, index: StackIndex) -> Shape:
+        """The shape of a side's tensor at `index`."""
+        return tuple(map(self._product, self._axes_at(side, index)))
+
+    def newly_named(self, named: Mapping[str, int]) -> dict[str, int]:
+        """The sizes that the rule asks for by name, that `named` lacks, and that the shapes have given."""
+        solved = {}
+        for unknown, alias in self._aliases.items():
+            if unknown in self and alias not in named:
+                solved[alias] = self[unknown]
+        return solved
+
+    def check_fit(self, name: str, index: StackIndex, shape: Shape) -> None:
         """Raise unless a source's shape agrees with what is known."""
-        axes, layout = self.member_axes(self._ends[0], member), layouts.show(self._ends[0].axes)
-        if len(axes) != len(shape):
-            raise BridgeError(f'{name} has the shape {shape}, but "{layout}" has {len(axes)} axes.')
-        for group, length in zip(axes, shape, strict=True):
-            known = self._product(group)
-            if known != length and (all(axis in self for axis in group) or not known or length % known):
+        groups = self._axes_at(self._source, index)
+        layout = layouts.show(self._source.axes)
+        if len(groups) != len(shape):
+            raise BridgeError(f'{name} has the shape {shape}, but "{layout}" has {len(groups)} axes.')
+        for group, length in zip(groups, shape, strict=True):
+            if not self._may_multiply_to(group, length):
                 raise BridgeError(f'{name} has the shape {shape}, which is not "{layout}" with {self}.')
 
+    def _may_multiply_to(self, group: Sequence[str], length: int) -> bool:
+        known = self._product(group)
+        if known == length:
+            return True
+        has_unknown = any(axis not in self for axis in group)
+        return has_unknown and known != 0 and length % known == 0
+
     def check_solved(self) -> None:
-        own = [name for end in self._ends for name in end.own]
-        needed = [*layouts.names(self.axes(self._ends[0])), *own, *(w for name in own for w in self._widths(name))]
+        """Raise unless every unknown has a value, and each stack's parts fill its axis."""
+        needed = [*layouts.names(self.axes(self._source)), *self._stacking]
+        for axis in self._stacking:
+            needed += self._all_widths(axis)
         unknown = [name for name in dict.fromkeys(needed) if name not in self]
-        if named := [self.aliases[name] for name in unknown if name in self.aliases]:
-            example = setting(named[-1], 64)
-            raise BridgeError(
-                f"{' or '.join(named)} cannot be read. Give like, or give its value: in the rule's sizes, or to a "
-                f"preset as in {example}."
-            )
         if unknown:
-            axes = " and ".join(dict.fromkeys(name.partition("=")[0] for name in unknown))
-            raise BridgeError(f"the size of {axes} cannot be solved. Give it in the rule's sizes, or give like.")
-        for name in own:
-            if sum(self[self.width(name, label)] for label in self.labels(name)) != self[name]:
-                raise BridgeError(f"the parts of {name} do not add up to its length, {self[name]}.")
+            raise self._unsolved(unknown)
+
+        for axis in self._stacking:
+            widths = [self[self._width_of(axis, label)] for label in self.labels(axis)]
+            if sum(widths) != self[axis]:
+                raise BridgeError(f"the parts of {axis} do not add up to its length, {self[axis]}.")
+
+    def _unsolved(self, unknown: Sequence[str]) -> BridgeError:
+        aliases = [self._aliases[name] for name in unknown if name in self._aliases]
+        if aliases:
+            return BridgeError(
+                f"{' or '.join(aliases)} cannot be read. Give like, or give its value: in the rule's sizes, or to a "
+                f"preset as in {setting(aliases[-1], 64)}."
+            )
+        axes = dict.fromkeys(name.partition("=")[0] for name in unknown)
+        return BridgeError(
+            f"the size of {' and '.join(axes)} cannot be solved. Give it in the rule's sizes, or give like."
+        )
+
+
+def _rank_of_rest(side: RuleSide, shapes: Mapping[StackIndex, Shape]) -> int:
+    """How many axes the dots in a side's layout stand for."""
+    if REST not in layouts.names(side.axes):
+        return 0
+    shape = next(iter(shapes.values()))
+    other_axes = len(side.axes) - 1
+    return max(len(shape) - other_axes, 0)

@@ -1,58 +1,90 @@
-"""The statements that describe how a torch model's names and layouts correspond to a JAX model's."""
+"""The statements that describe how a torch model's names and shapes correspond to a JAX model's."""
 
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, MISSING, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from bridge.core.errors import BridgeError, InvalidValue
 from bridge.rules import layouts
 from bridge.rules.layouts import REST, Axes
 from bridge.rules.patterns import placeholders
+from bridge.types import PathLike, RulesLike
 
-Size = int | str | Sequence[str] | Mapping[str, int | str]
-ROOT_SCALE = re.compile(r"(1\s*/\s*)?sqrt\(([\w ]+)\)")
+Size = int | str | Sequence[str] | Mapping[str, int | str]  # a length or its name, labels, or each label's width
+ROOT_SCALE = re.compile(r"(?P<reciprocal>1\s*/\s*)?sqrt\((?P<axes>[\w ]+)\)")
 T = TypeVar("T")
 
 
 class Statement:
+    """Base of all that a list of rules can hold. Each kind is a frozen dataclass, which checks itself when made."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
     def _data(self) -> dict[str, Any]:
         """The fields that are not at their defaults, as TOML and JSON hold them."""
-        specs = fields(self)  # type: ignore[arg-type]
-        defaults: dict[str, Any] = {s.name: s.default if s.default_factory is MISSING else {} for s in specs}
-        given = {name: _plain(getattr(self, name)) for name in defaults}
-        return {name: value for name, value in given.items() if value != _plain(defaults[name])}
+        data = {}
+        for spec in fields(self):
+            default = spec.default if spec.default_factory is MISSING else spec.default_factory()
+            value = _plain(getattr(self, spec.name))
+            if value != _plain(default):
+                data[spec.name] = value
+        return data
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._data().items())})"
-
-    @contextmanager
-    def _checking(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except BridgeError as error:
-            raise InvalidValue(f"{name}: {error}") from None
+        arguments = [f"{name}={value!r}" for name, value in self._data().items()]
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
 
 def _plain(value: Any) -> Any:
+    """`value` in dicts and lists only."""
     if isinstance(value, Mapping):
         return {key: _plain(child) for key, child in value.items()}
-    return [_plain(child) for child in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [_plain(child) for child in value]
+    return value
 
 
 @dataclass(frozen=True, repr=False)
 class Rule(Statement):
-    """A torch name, a JAX path, and the einops layout that takes the one to the other.
+    """A torch key, a JAX path, and the einops layout that takes the one tensor to the other.
 
-    It serves both directions, and moves a parameter's optimizer slots too. A placeholder in only one of the names is
-    an axis on the other side. docs/rules.md describes every field.
+    A rule is written from torch to JAX, and serves both directions. It moves the parameter's optimizer slots too. Once
+    there is a rule, each of the model's tensors must match exactly one.
 
-    >>> Rule("layers.{layer}.q.weight", "layers/query/kernel", "(h d) e -> e layer h d", sizes={"h": 4}).jax
-    'layers/query/kernel'
+    In a name, `{n}` matches one segment or part of one, and `{path*}` matches several. A placeholder that is in only
+    one of the names is an axis on the other side, which is how layers are stacked and fused projections are split. Its
+    values are the numbers from 0, or the labels that `sizes` lists.
+
+    Args:
+        torch: The key in the model's state dict, with dots.
+        jax: The path in the pytree, with slashes. It leaves out the section, Linen's collection and NNX's `value`.
+        layout: An einops pattern, such as "o i -> i o". Without one the tensor is unchanged, and a placeholder that
+            is in only one name becomes a new first axis.
+        sizes: For an axis, its length, or the name of a size such as "head_dim", which is read from a config.json
+            beside the checkpoint or solved by another rule. For a placeholder, a list of its labels, or a dict of each
+            label's share of the axis. What is left out is solved from the shapes.
+        collection: The Linen collection, such as "batch_stats", if it is not "params".
+        flip: The axes of the layout to reverse.
+        scale: JAX's values are torch's times `scale`, plus `offset`. It is a number, "sqrt(AXES)" or "1/sqrt(AXES)".
+            Optimizer moments are scaled to match. The result is not bit-exact.
+        offset: What is added after `scale`.
+        variant: Rules with different variants are alternatives. The variant that fits the JAX side is used, or else
+            the first.
+
+    Raises:
+        BridgeError: If a field is malformed, or the names, the layout and the sizes do not agree. It is a ValueError.
+
+    Examples:
+        >>> import bridge, torch
+        >>> state = {f"layers.{n}.q.weight": torch.ones(8, 6) for n in range(3)}
+        >>> rule = bridge.Rule("layers.{n}.q.weight", "query/kernel", "(h d) e -> n e h d", sizes={"h": 4})
+        >>> bridge.to_jax(state, rules=rule)["query"]["kernel"].shape
+        (3, 6, 4, 2)
     """
 
     torch: str
@@ -67,68 +99,123 @@ class Rule(Statement):
     variant: str | None = None
 
     def __post_init__(self) -> None:
-        with self._checking("torch"):
+        with _checking("torch"):
             in_torch = placeholders(self.torch)
-        with self._checking("jax"):
+        with _checking("jax"):
             in_jax = placeholders(self.jax)
-            for name, spans in (in_torch | in_jax).items():
-                if (spans or in_torch.get(name)) and in_torch.get(name) != in_jax.get(name):
-                    raise BridgeError(f"{{{name}*}} must stand in both names, since a path cannot be an axis.")
-        with self._checking("layout"):
-            left, right = (set(layouts.names(side)) for side in self._axes())
-            for name in in_torch.keys() & in_jax.keys() & (left | right):
-                raise BridgeError(f"{name} is a placeholder in both names, so it cannot be an axis.")
-            for name in sorted((left | in_torch.keys()) ^ (right | in_jax.keys())):
-                remedy = "is a placeholder in one name only" if name in in_torch | in_jax else "is on one side only"
-                raise BridgeError(f"{name} {remedy}, so the other side of the arrow needs it as an axis.")
-        axes = left | right
-        with self._checking("sizes"):
+            _check_spans(in_torch, in_jax)
+        with _checking("layout"):
+            torch_side, jax_side = self._axes()
+            torch_axes = set(layouts.names(torch_side))
+            jax_axes = set(layouts.names(jax_side))
+            _check_axes(torch_axes, jax_axes, set(in_torch), set(in_jax))
+
+        axes = torch_axes | jax_axes
+        with _checking("sizes"):
             for name, size in self.sizes.items():
-                self._check_size(name, size, axes, name in in_torch | in_jax)
-        with self._checking("flip"):
-            if isinstance(self.flip, str) or not set(self.flip) <= axes:
-                raise BridgeError(f"it must be a list of the layout's axes, not {self.flip!r}.")
-        with self._checking("scale"):
-            root = ROOT_SCALE.fullmatch(self.scale) if isinstance(self.scale, str) else None
-            if not (
-                root and set(root[2].split()) <= axes
-                if isinstance(self.scale, str)
-                else math.isfinite(self.scale) and self.scale
-            ):
-                raise BridgeError(
-                    f'it must be a number other than 0, "sqrt(AXES)" or "1/sqrt(AXES)", not {self.scale!r}.'
-                )
+                _check_size(name, size, name in axes, name in in_torch or name in in_jax)
+        if isinstance(self.flip, str) or not set(self.flip) <= axes:
+            raise InvalidValue(f"flip: it must be a list of the layout's axes, not {self.flip!r}.")
+        if not _is_scale(self.scale, axes):
+            raise InvalidValue(
+                f'scale: it must be a number other than 0, "sqrt(AXES)" or "1/sqrt(AXES)", not {self.scale!r}.'
+            )
         if not math.isfinite(self.offset):
             raise InvalidValue(f"offset: it must be a finite number, not {self.offset!r}.")
 
-    @staticmethod
-    def _check_size(name: str, size: Size, axes: set[str], is_placeholder: bool) -> None:
-        if name not in axes and not (is_placeholder and isinstance(size, list | tuple)):
-            raise BridgeError(f"{name} is not an axis of the layout.")
-        if isinstance(size, Mapping | list | tuple):
-            if not is_placeholder:
-                raise BridgeError(f"{name} has labels, so one of the names needs the placeholder {{{name}}}.")
-            if not size or len(set(size)) != len(size) or not all(isinstance(label, str) for label in size):
-                raise BridgeError(f"the labels of {name} must be distinct strings.")
-        for number in size.values() if isinstance(size, Mapping) else [] if isinstance(size, list | tuple) else [size]:
-            if not (number.isidentifier() if isinstance(number, str) else type(number) is int and number > 0):
-                raise BridgeError(f"{name} must be a positive whole number or the name of a size, not {number!r}.")
-
     def _axes(self) -> tuple[Axes, Axes]:
-        """The two sides of the layout. With none given, a lone placeholder is a new leading axis."""
+        """The two sides of the layout. With none given, a placeholder in one name only is a new leading axis."""
         if self.layout is not None:
             return layouts.parse(self.layout)
-        in_torch, in_jax = placeholders(self.torch), placeholders(self.jax)
-        left = [(name,) for name in in_jax if name not in in_torch]
-        right = [(name,) for name in in_torch if name not in in_jax]
-        return (*left, (REST,)), (*right, (REST,))
+        in_torch = placeholders(self.torch)
+        in_jax = placeholders(self.jax)
+        new_in_torch = [(name,) for name in in_jax if name not in in_torch]
+        new_in_jax = [(name,) for name in in_torch if name not in in_jax]
+        return (*new_in_torch, (REST,)), (*new_in_jax, (REST,))
+
+
+@contextmanager
+def _checking(field_name: str) -> Iterator[None]:
+    """Begin any error of the block with the name of the field."""
+    try:
+        yield
+    except BridgeError as error:
+        raise InvalidValue(f"{field_name}: {error}") from None
+
+
+def _check_spans(in_torch: Mapping[str, bool], in_jax: Mapping[str, bool]) -> None:
+    """A placeholder that spans segments in one name must do so in the other."""
+    for name in (*in_torch, *in_jax):
+        if in_torch.get(name, False) != in_jax.get(name, False):
+            raise BridgeError(f"{{{name}*}} must stand in both names, since a path cannot be an axis.")
+
+
+def _check_axes(torch_axes: set[str], jax_axes: set[str], in_torch: set[str], in_jax: set[str]) -> None:
+    """Whatever one side has, as an axis or as a placeholder, the other side must have too."""
+    shared_placeholders = in_torch & in_jax
+    also_axes = shared_placeholders & (torch_axes | jax_axes)
+    if also_axes:
+        raise BridgeError(f"{min(also_axes)} is a placeholder in both names, so it cannot be an axis.")
+
+    one_sided = (torch_axes | in_torch) ^ (jax_axes | in_jax)
+    if one_sided:
+        name = min(one_sided)
+        fault = "is a placeholder in one name only" if name in in_torch | in_jax else "is on one side only"
+        raise BridgeError(f"{name} {fault}, so the other side of the arrow needs it as an axis.")
+
+
+def _check_size(name: str, size: Size, is_axis: bool, is_placeholder: bool) -> None:
+    only_limits_a_placeholder = is_placeholder and isinstance(size, list | tuple)
+    if not is_axis and not only_limits_a_placeholder:
+        raise BridgeError(f"{name} is not an axis of the layout.")
+    if not isinstance(size, Mapping | list | tuple):
+        _check_length(name, size)
+        return
+
+    if not is_placeholder:
+        raise BridgeError(f"{name} has labels, so one of the names needs the placeholder {{{name}}}.")
+    are_distinct = len(set(size)) == len(size)
+    are_strings = all(isinstance(label, str) for label in size)
+    if not (size and are_distinct and are_strings):
+        raise BridgeError(f"the labels of {name} must be distinct strings.")
+    if isinstance(size, Mapping):
+        for width in size.values():
+            _check_length(name, width)
+
+
+def _check_length(name: str, length: object) -> None:
+    is_name = isinstance(length, str) and length.isidentifier()
+    is_number = type(length) is int and length > 0
+    if not (is_name or is_number):
+        raise BridgeError(f"{name} must be a positive whole number or the name of a size, not {length!r}.")
+
+
+def _is_scale(scale: float | str, axes: set[str]) -> bool:
+    if not isinstance(scale, str):
+        return math.isfinite(scale) and scale != 0
+    root = ROOT_SCALE.fullmatch(scale)
+    return root is not None and set(root["axes"].split()) <= axes
 
 
 @dataclass(frozen=True, repr=False)
 class Fuse(Statement):
-    """Says that the optimizer holds as one parameter, `whole`, what the model's state has as several `parts`.
+    """Says that torch's optimizer holds as one parameter what the model's state dict has in several parts.
 
-    `layout` and `sizes` take the whole to the parts, as a Rule's do. Both names are torch's.
+    The optimizer's slots are then split as the parameter is, and follow the rules for the parts.
+
+    Args:
+        whole: The optimizer's name for the parameter.
+        parts: The keys of the parts in the model's state dict, with a placeholder for the part.
+        layout: The einops pattern that takes the whole to the parts, as in a `Rule`.
+        sizes: The lengths of axes and the labels of the parts, as in a `Rule`.
+
+    Raises:
+        BridgeError: If a `Rule` with the same fields would be refused. It is a ValueError.
+
+    Examples:
+        >>> import bridge
+        >>> bridge.Fuse("qkv.weight", "{p}.weight", "(p o) i -> o i", {"p": ["q", "k", "v"]})
+        Fuse(whole='qkv.weight', parts='{p}.weight', layout='(p o) i -> o i', sizes={'p': ['q', 'k', 'v']})
     """
 
     whole: str
@@ -140,11 +227,14 @@ class Fuse(Statement):
         self._rule()
 
     def _rule(self) -> Rule:
+        """The rule from the whole to the parts. Making it checks the fields."""
         return Rule(self.whole, self.parts, self.layout, self.sizes)
 
 
 @dataclass(frozen=True, repr=False)
 class _OneSided(Statement):
+    """A statement about entries that only one side has."""
+
     torch: str | None = None
     jax: str | None = None
     reason: str = ""
@@ -156,19 +246,68 @@ class _OneSided(Statement):
 
 @dataclass(frozen=True, repr=False)
 class Skip(_OneSided):
-    """Entries that only one side has, and that the conversion leaves behind."""
+    """Entries that only one side has, and that the conversion leaves behind.
+
+    A parameter's optimizer slots are left with it. Where `like` has such an entry with a value, the value stays.
+
+    Args:
+        torch: A glob on torch keys.
+        jax: A glob on JAX paths.
+        reason: Why they are left, for the plan to show.
+
+    Raises:
+        BridgeError: Unless exactly one of `torch` and `jax` is given. It is a ValueError.
+
+    Examples:
+        >>> import bridge, torch
+        >>> state = {"fc.bias": torch.ones(2), "rope.inv_freq": torch.ones(4)}
+        >>> rules = [bridge.Rule("fc.bias", "bias"), bridge.Skip(torch="*.inv_freq", reason="rebuilt from the config")]
+        >>> list(bridge.to_jax(state, rules=rules))
+        ['bias']
+    """
 
 
 @dataclass(frozen=True, repr=False)
 class Keep(_OneSided):
-    """Entries that only one side has, whose values come from `like`, or on the way back from bridge.json."""
+    """Entries that only one side has, and that take their values from `like`.
+
+    Going the other way, those of up to 64 KiB are kept in the checkpoint's bridge.json, for the way back.
+
+    Args:
+        torch: A glob on torch keys.
+        jax: A glob on JAX paths.
+        reason: Why they have no source, for the plan to show.
+
+    Raises:
+        BridgeError: Unless exactly one of `torch` and `jax` is given. It is a ValueError.
+
+    Examples:
+        >>> import bridge, torch, jax.numpy as jnp
+        >>> like = {"bias": jnp.zeros(2), "gain": jnp.full(2, 3.0)}
+        >>> rules = [bridge.Rule("fc.bias", "bias"), bridge.Keep(jax="gain")]
+        >>> bridge.to_jax({"fc.bias": torch.ones(2)}, like=like, rules=rules)["gain"].tolist()
+        [3.0, 3.0]
+    """
 
 
 @dataclass(frozen=True, repr=False)
 class Tie(Statement):
-    """A torch name that is the same tensor as `to`. It is checked to be, left out in JAX, and made again in torch.
+    """A torch key that is the same tensor as another. It is checked to be, left out in JAX, and made again in torch.
 
-    An `optional` tie holds only where the checkpoints show one.
+    Args:
+        torch: The key that JAX does without.
+        to: The key that it is equal to, which needs a `Rule` of its own.
+        optional: Tie them only where the two sides show a tie: `like` has no place for the first key, or the
+            optimizer has only one of the two.
+
+    Raises:
+        BridgeError: If the two keys are the same. It is a ValueError.
+
+    Examples:
+        >>> import bridge, jax.numpy as jnp
+        >>> rules = [bridge.Rule("embed.weight", "embedding"), bridge.Tie("head.weight", to="embed.weight")]
+        >>> sorted(bridge.to_torch({"embedding": jnp.ones((5, 2))}, rules=rules))
+        ['embed.weight', 'head.weight']
     """
 
     torch: str
@@ -185,6 +324,8 @@ class Tie(Statement):
 class Sections(Statement):
     """Where the model, its copies and the optimizer are, where detection is not enough.
 
+    Several `Sections` in one list of rules add up, and a later field replaces an earlier one.
+
     Args:
         model: The model's paths, as (torch, JAX), with slashes between the keys.
         optimizer: The optimizer's, likewise.
@@ -196,10 +337,14 @@ class Sections(Statement):
             last step that ends in a dot is a prefix of flat keys, as in "ema/module.".
 
     Raises:
-        BridgeError: If `model`, `optimizer` or a copy is not a pair of paths.
+        BridgeError: If `model`, `optimizer` or a copy is not a pair of paths. It is a ValueError.
 
-    >>> Sections(copies=[("ema", "ema_params")]).copies
-    (('ema', 'ema_params'),)
+    Examples:
+        >>> import bridge, torch
+        >>> run = {"net": {"fc.bias": torch.ones(2)}, "ema": {"fc.bias": torch.ones(2)}}
+        >>> sections = bridge.Sections(model=("net", "params"), copies=[("ema", "ema_params")])
+        >>> sorted(bridge.to_jax(run, rules=[bridge.Rule("fc.bias", "bias"), sections]))
+        ['ema_params', 'params']
     """
 
     model: tuple[str, str] | None = None
@@ -227,79 +372,165 @@ def _is_pair_of_paths(pair: object) -> bool:
     return all(isinstance(path, str) and path.strip("/") for path in pair)
 
 
-KINDS: dict[str, type] = {"rule": Rule, "fuse": Fuse, "skip": Skip, "keep": Keep, "tie": Tie, "sections": Sections}
+# The heading of each kind of statement, in rules files and in bridge.json.
+KINDS: dict[str, type[Statement]] = {
+    "rule": Rule,
+    "fuse": Fuse,
+    "skip": Skip,
+    "keep": Keep,
+    "tie": Tie,
+    "sections": Sections,
+}
 
 
-class Rules(list):
+class Rules(list[Statement]):
     """A list of statements that can be read from and written as TOML.
 
-    >>> print(Rules([Tie("head.weight", to="embed.weight")]).to_toml())
-    [[tie]]
-    torch = "head.weight"
-    to = "embed.weight"
-    <BLANKLINE>
+    Wherever rules are taken, a plain list will do too.
+
+    Args:
+        iterable: The statements: any of `Rule`, `Fuse`, `Skip`, `Keep`, `Tie` and `Sections`.
+
+    Examples:
+        >>> import bridge
+        >>> rules = bridge.Rules([bridge.Rule("fc.weight", "fc/kernel", "o i -> i o")])
+        >>> rules.append(bridge.Skip(torch="*.inv_freq"))
+        >>> rules
+        Rules([
+            Rule(torch='fc.weight', jax='fc/kernel', layout='o i -> i o'),
+            Skip(torch='*.inv_freq'),
+        ])
     """
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Rules":
-        from bridge.rules.rule_files import read
+    def load(cls, path: PathLike) -> "Rules":
+        """Read a rules file.
 
-        return cls(read(Path(path).expanduser()))
+        Args:
+            path: A UTF-8 TOML file. Its tables are `[[rule]]`, `[[fuse]]`, `[[skip]]`, `[[keep]]`, `[[tie]]` and
+                `[sections]`, and their fields are the arguments of the classes with those names.
+
+        Returns:
+            The statements, with those of one kind together and in the file's order.
+
+        Raises:
+            BridgeError: If the file cannot be read, is not TOML, or has mistakes. It lists all of them.
+
+        Examples:
+            >>> import bridge, pathlib, tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     path = pathlib.Path(folder, "rules.toml")
+            ...     _ = path.write_text('skip = [{ torch = "*.inv_freq" }]')
+            ...     bridge.Rules.load(path)[0]
+            Skip(torch='*.inv_freq')
+        """
+        from bridge.rules import rule_files  # pydantic is slow to import
+
+        return cls(rule_files.read(Path(path).expanduser(), KINDS))
 
     def to_toml(self) -> str:
-        from bridge.rules.rule_files import write
+        """Write the statements as a rules file.
 
-        return write(as_data(self))
+        Returns:
+            The text that `Rules.load` reads. Fields at their defaults are left out, and all `Sections` become one.
+
+        Examples:
+            >>> import bridge
+            >>> print(bridge.Rules([bridge.Tie("head.weight", to="embed.weight")]).to_toml(), end="")
+            [[tie]]
+            torch = "head.weight"
+            to = "embed.weight"
+        """
+        from bridge.rules import rule_files
+
+        return rule_files.write(as_data(self))
 
     def __repr__(self) -> str:
-        return "Rules([\n" + "".join(f"    {statement!r},\n" for statement in self) + "])"
+        lines = [f"    {statement!r}," for statement in self]
+        return "\n".join(["Rules([", *lines, "])"])
 
 
-def collect(rules: Any) -> Rules:
+def collect(rules: RulesLike) -> Rules:
     """The statements in a `rules` argument: a statement, the path of a TOML file, or a list of those."""
     if isinstance(rules, Statement):
         return Rules([rules])
     if isinstance(rules, str | os.PathLike):
         return Rules.load(rules)
-    if isinstance(rules, Mapping | bytes) or not hasattr(rules or (), "__iter__"):
+    if isinstance(rules, Mapping | bytes) or not isinstance(rules or (), Iterable):
         raise InvalidValue(f"rules must be Rule, Skip, Keep, Tie and Sections, or a TOML file's path, not {rules!r}.")
-    return Rules(statement for part in rules or () for statement in collect(part))
+
+    collected = Rules()
+    for part in rules or ():
+        collected += collect(part)
+    return collected
 
 
 def of_kind(rules: Sequence[Statement], kind: type[T]) -> list[T]:
+    """The statements of one class, in order."""
     return [statement for statement in rules if isinstance(statement, kind)]
 
 
 def sections_of(rules: Sequence[Statement]) -> Sections:
     """All the Sections as one. A later field replaces an earlier one."""
-    return Sections(**{name: value for part in of_kind(rules, Sections) for name, value in part._data().items()})
+    merged: dict[str, Any] = {}
+    for sections in of_kind(rules, Sections):
+        merged |= sections._data()
+    return Sections(**merged)
 
 
 def named_sizes(rules: Sequence[Statement]) -> list[str]:
     """The sizes that the rules ask for by name."""
-    sizes = [size for rule in rules if isinstance(rule, Rule | Fuse) for size in rule.sizes.values()]
-    widths = [width for size in sizes if isinstance(size, Mapping) for width in size.values()]
-    return list(dict.fromkeys(size for size in sizes + widths if isinstance(size, str)))
-
-
-def with_sizes(rules: Sequence[Statement], sizes: Mapping[str, int]) -> Rules:
-    """With numbers in place of the names of sizes, where `sizes` has them."""
-
-    def settled(size: Any) -> Any:
+    sizes: list[Size] = []
+    for statement in rules:
+        if isinstance(statement, Rule | Fuse):
+            sizes += statement.sizes.values()
+    widths: list[Size] = []
+    for size in sizes:
         if isinstance(size, Mapping):
-            return {label: settled(width) for label, width in size.items()}
-        return sizes.get(size, size) if isinstance(size, str) else size
+            widths += size.values()
+    names = [size for size in sizes + widths if isinstance(size, str)]
+    return list(dict.fromkeys(names))
 
-    named = [isinstance(s, Rule | Fuse) and settled(s.sizes) != s.sizes for s in rules]
-    return Rules(replace(s, sizes=settled(s.sizes)) if has else s for s, has in zip(rules, named, strict=True))  # type: ignore
+
+def with_sizes(rules: Sequence[Statement], numbers: Mapping[str, int]) -> Rules:
+    """`rules`, with numbers in place of the names of sizes, where `numbers` has them."""
+    result = Rules()
+    for statement in rules:
+        if isinstance(statement, Rule | Fuse):
+            sizes = _with_numbers(statement.sizes, numbers)
+            if sizes != statement.sizes:
+                statement = replace(statement, sizes=sizes)
+        result.append(statement)
+    return result
+
+
+def _with_numbers(size: Any, numbers: Mapping[str, int]) -> Any:
+    if isinstance(size, Mapping):
+        return {key: _with_numbers(child, numbers) for key, child in size.items()}
+    if isinstance(size, str):
+        return numbers.get(size, size)
+    return size
 
 
 def as_data(rules: Sequence[Statement]) -> dict[str, Any]:
-    data: dict[str, Any] = {word: [s._data() for s in rules if isinstance(s, kind)] for word, kind in KINDS.items()}
-    return {word: value for word, value in (data | {"sections": sections_of(rules)._data()}).items() if value}
+    """The statements as a rules file and bridge.json hold them: a list for each kind, and one table of sections."""
+    data: dict[str, Any] = {}
+    for heading, kind in KINDS.items():
+        content: object
+        if kind is Sections:
+            content = sections_of(rules)._data()
+        else:
+            content = [statement._data() for statement in of_kind(rules, kind)]
+        if content:
+            data[heading] = content
+    return data
 
 
 def from_data(data: Mapping[str, Any]) -> Rules:
-    return Rules(
-        KINDS[word](**item) for word, items in data.items() for item in ([items] if word == "sections" else items)
-    )
+    """The inverse of `as_data`."""
+    rules = Rules()
+    for heading, content in data.items():
+        kind = KINDS[heading]
+        tables = [content] if kind is Sections else content
+        rules += [kind(**table) for table in tables]
+    return rules

@@ -10,47 +10,70 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from bridge.core.errors import BridgeError, Problems, nearest
 
+_LONGEST_QUOTE = 200
 
-class Table(BaseModel):
+
+class TomlTable(BaseModel):
+    """Base of the schemas for TOML tables. An unknown field is an error."""
+
     model_config = ConfigDict(extra="forbid")
 
 
-T = TypeVar("T", bound=Table)
+T = TypeVar("T", bound=TomlTable)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """The document in a TOML file."""
     try:
-        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise BridgeError(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise BridgeError(f"{path} is not UTF-8, which TOML requires. Save it as UTF-8.") from error
+
+    try:
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        line = re.search(r"line (\d+)", str(error))
-        shown = " That line is " + ascii(text.split("\n")[int(line[1]) - 1][:200]) if line else ""  # shows odd spaces
-        raise BridgeError(f"{path} is not valid TOML: {error}.{shown}") from error
+        raise BridgeError(f"{path} is not valid TOML: {error}.{_quote_faulty_line(text, error)}") from error
 
 
-def validated(model: type[T], data: Any, where: str, problems: Problems) -> T | None:
-    """`data` as a `model`, or None once its faults are in `problems`."""
+def _quote_faulty_line(text: str, error: Exception) -> str:
+    """A sentence with the line that `error` names, escaped so that odd spaces show, or nothing."""
+    position = re.search(r"line (\d+)", str(error))
+    if position is None:
+        return ""
+    line = text.split("\n")[int(position[1]) - 1]
+    return f" That line is {line[:_LONGEST_QUOTE]!a}"
+
+
+def validated(schema: type[T], data: object, where: str, problems: Problems) -> T | None:
+    """`data` as an instance of `schema`, or None once its faults are in `problems`."""
     if not isinstance(data, Mapping):
         problems.add(where, "it must be a table of fields.")
         return None
     try:
-        return model.model_validate(data)
+        return schema.model_validate(data)
     except ValidationError as error:
-        faults: dict[str, str] = {}
-        for fault in error.errors():
-            name = str(fault["loc"][0])
-            unknown = f"there is no such field.{nearest(name, model.model_fields)}"
-            message = {"extra_forbidden": unknown, "missing": "it is missing."}.get(fault["type"])
-            faults.setdefault(name, message or f"{fault['msg']}, not {fault['input']!r}.")
-        for name, message in faults.items():
-            problems.add(where, f"{name}: {message}")
+        for name, fault in _first_fault_of_each_field(schema, error).items():
+            problems.add(where, f"{name}: {fault}")
         return None
 
 
-def tables(document: Mapping[str, Any], word: str) -> list[Any]:
-    """The `[[word]]` tables. A lone `[word]` can only mean one of them."""
-    found = document.get(word, [])
-    return found if isinstance(found, list) else [found]
+def _first_fault_of_each_field(schema: type[TomlTable], error: ValidationError) -> dict[str, str]:
+    faults: dict[str, str] = {}
+    for detail in error.errors():
+        name = str(detail["loc"][0])
+        if detail["type"] == "extra_forbidden":
+            fault = f"there is no such field.{nearest(name, schema.model_fields)}"
+        elif detail["type"] == "missing":
+            fault = "it is missing."
+        else:
+            fault = f"{detail['msg']}, not {detail['input']!r}."
+        faults.setdefault(name, fault)
+    return faults
+
+
+def tables(document: Mapping[str, Any], heading: str) -> list[Any]:
+    """The `[[heading]]` tables. A lone `[heading]` can only mean one of them."""
+    content = document.get(heading, [])
+    return content if isinstance(content, list) else [content]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import ConfigDict, StrictInt
 
@@ -12,13 +13,13 @@ from bridge.cli.batch import glob_sources
 from bridge.core.errors import BridgeError, Problems, nearest
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.plan import Options, checked_options
-from bridge.rules.presets import preset
+from bridge.rules.presets import make_preset
 from bridge.rules.statements import Rules, collect
-from bridge.rules.toml_files import Table, read_toml, tables, validated
+from bridge.rules.toml_files import TomlTable, read_toml, tables, validated
 from bridge.storage.locate import local_path
 
 
-class Settings(Table):
+class Settings(TomlTable):
     model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), populate_by_name=True)
 
     source: str | None = None
@@ -26,7 +27,7 @@ class Settings(Table):
     to: str | None = None
     rules: str | list[str] = []
     preset: str | None = None
-    set: dict[str, int | bool | str] = {}
+    set: dict[str, Any] = {}
     like: str | None = None
     direction: str | None = None
     lr: float | list[float] | None = None
@@ -99,7 +100,7 @@ def _job(job: Settings, base: Path) -> _Job:
     if job.set and not job.preset:
         raise BridgeError("set: it gives a preset's settings, and the job has no preset.")
     files = [job.rules] if isinstance(job.rules, str) else job.rules
-    from_preset = preset(job.preset, **job.set) if job.preset else ()
+    from_preset = make_preset(job.preset, job.set) if job.preset else ()
     rules = Rules([*from_preset, *collect([_located(file, base) for file in files])])
     options = Options(rules, job.direction, job.lr, job.subtree, job.include, job.exclude, job.dtype)
     checked_options(options, job.to, job.max_memory)

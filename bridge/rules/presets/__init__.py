@@ -1,52 +1,56 @@
 """Ready-made rules for real trainers. They are plain rules: the engine knows nothing of them."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
-from bridge.core.errors import InvalidValue, nearest
-from bridge.rules.presets import maxtext
-from bridge.rules.statements import Rules, Statement, with_sizes
-
-PRESETS: dict[str, Callable[..., list[Statement]]] = {
-    "torchtitan-llama-maxtext": maxtext.torchtitan_llama,
-    "hf-llama-maxtext": maxtext.hf_llama,
-    "hf-qwen3-maxtext": maxtext.hf_qwen3,
-    "hf-mixtral-maxtext": maxtext.hf_mixtral,
-}
-_SIZES = ("head_dim", "num_attention_heads", "num_key_value_heads")
-_ALIASES = {
-    **dict.fromkeys(("heads", "n_heads", "num_heads"), "num_attention_heads"),
-    **dict.fromkeys(("kv_heads", "n_kv_heads", "num_kv_heads"), "num_key_value_heads"),
-    "scan_layers": "scan",
-    "rope_type": "rope",
-}
-_TRUTH = {"true": True, "false": False}
+from bridge.core.errors import BridgeError
+from bridge.rules.presets import registry
+from bridge.rules.presets.settings import split_settings
+from bridge.rules.statements import Rules, collect, with_sizes
 
 
 def preset(name: str, **sizes: Any) -> Rules:
-    """The rules of a preset. docs/presets.md lists the settings. A size that is left out is read where it can be.
+    """The rules of a preset, which serve both directions.
 
-    >>> len(preset("hf-llama-maxtext", rope="default", scan=True)) > 10
-    True
+    The built-in presets are "torchtitan-llama-maxtext", "hf-llama-maxtext", "hf-qwen3-maxtext" and
+    "hf-mixtral-maxtext". Another package adds one with an entry point in the group `statebridge.presets`, which names
+    a function that takes settings and returns rules.
+
+    Args:
+        name: The preset's name. `statebridge presets` lists all that are installed.
+        **sizes: Its settings. Every preset takes `head_dim`, `num_attention_heads` and `num_key_value_heads`, which
+            are otherwise read from a config.json or solved from the shapes. The built-in ones also take `rope`
+            (MaxText's `rope_type`, "default" or "llama3.1", which the Llama presets need), `scan` (whether MaxText
+            stacks its layers) and `tied` (whether the head is the embedding). The last two are read from the
+            checkpoints if they are left out.
+
+    Returns:
+        A new list of rules, to pass as `rules`, add to, or write out with `to_toml`.
+
+    Raises:
+        BridgeError: If there is no such preset, it cannot be loaded, or a setting is unknown, missing or wrong.
+
+    Examples:
+        >>> import bridge
+        >>> rules = bridge.preset("hf-llama-maxtext", rope="default", scan=True)
+        >>> rules[0]
+        Rule(torch='model.embed_tokens.weight', jax='token_embedder/embedding')
     """
-    if name not in PRESETS:
-        raise InvalidValue(
-            f"There is no preset {name!r}. The presets are {', '.join(PRESETS)}.{nearest(name, PRESETS)}"
-        )
-    switches = list(inspect.signature(PRESETS[name]).parameters)
-    settings, numbers = {}, {}
-    for given, value in sizes.items():
-        key = _ALIASES.get(given, given)
-        if key in _SIZES:
-            if not str(value).isdecimal() or not int(value):
-                raise InvalidValue(f"{given} must be a positive whole number, not {value!r}.")
-            numbers[key] = int(value)
-        elif key not in switches:
-            known = [*switches, *_SIZES]
-            raise InvalidValue(f"{name} has no setting {given!r}. It has {', '.join(known)}.{nearest(given, known)}")
-        elif key != "rope" and str(value).lower() not in _TRUTH:
-            raise InvalidValue(f"{given} must be true or false, not {value!r}.")
-        else:
-            settings[key] = value if key == "rope" else _TRUTH[str(value).lower()]
-    return with_sizes(PRESETS[name](**settings), numbers)
+    return make_preset(name, sizes)
+
+
+def make_preset(name: str, settings: Mapping[str, Any]) -> Rules:
+    """As `preset`, for settings that a user named, one of which may be called `name`."""
+    function = registry.load(name)
+    arguments, sizes = split_settings(name, function, settings)
+    try:
+        statements = function(**arguments)
+    except BridgeError:
+        raise
+    except Exception as error:
+        raise BridgeError(f"The preset {name} failed: {type(error).__name__}: {error}") from error
+
+    rules = collect(statements)
+    if not rules:
+        raise BridgeError(f"The preset {name} gave no rules. Its function must return a list of them.")
+    return with_sizes(rules, sizes)

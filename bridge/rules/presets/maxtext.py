@@ -1,11 +1,11 @@
 """MaxText's decoder, against torchtitan's and Hugging Face's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from bridge.core.errors import InvalidValue
 from bridge.core.remedies import setting
-from bridge.rules.statements import Fuse, Keep, Rule, Sections, Skip, Statement, Tie
+from bridge.rules.statements import Fuse, Keep, Rule, Sections, Size, Skip, Statement, Tie
 
 _QUERIES = {"h": "num_attention_heads", "d": "head_dim"}
 _KEYS = {"h": "num_key_value_heads", "d": "head_dim"}
@@ -16,18 +16,23 @@ _PAIRS = {"default": "two half", "llama3.1": "half two"}
 
 def _layers(prefix: str, rules: Iterable[Rule], scan: bool | None) -> list[Rule]:
     """Rules for one layer, made rules for all: scanned, unscanned, or whichever the MaxText side turns out to be."""
-    scanned, unscanned = [], []
+    scanned = []
+    unscanned = []
     for rule in rules:
         torch = f"{prefix}.{{layer}}.{rule.torch}"
-        left, right = (rule.layout or "").split(" -> ")
-        first, _, rest = right.partition(" ")
-        stacked = f"{left} -> {first} layer {rest}".strip()  # MaxText scans along axis 1
-        variants = ("scanned", "unscanned") if scan is None else (None, None)
-        scanned.append(
-            replace(rule, torch=torch, jax=f"decoder/layers/{rule.jax}", layout=stacked, variant=variants[0])
-        )
-        unscanned.append(replace(rule, torch=torch, jax=f"decoder/layers_{{layer}}/{rule.jax}", variant=variants[1]))
-    return scanned * (scan is not False) + unscanned * (not scan)
+        before, after = (rule.layout or "").split(" -> ")
+        first_axis, _, other_axes = after.partition(" ")
+        stacked = f"{before} -> {first_axis} layer {other_axes}".strip()  # MaxText scans along axis 1
+        scanned.append(replace(rule, torch=torch, jax=f"decoder/layers/{rule.jax}", layout=stacked))
+        unscanned.append(replace(rule, torch=torch, jax=f"decoder/layers_{{layer}}/{rule.jax}"))
+
+    if scan is None:
+        return [*_as_variant("scanned", scanned), *_as_variant("unscanned", unscanned)]
+    return scanned if scan else unscanned
+
+
+def _as_variant(variant: str, rules: Iterable[Rule]) -> list[Rule]:
+    return [replace(rule, variant=variant) for rule in rules]
 
 
 def _attention(names: Iterable[str], source_rope: str, rope: str | None, scaled: bool = True) -> list[Rule]:
@@ -39,18 +44,21 @@ def _attention(names: Iterable[str], source_rope: str, rope: str | None, scaled:
             f"the order of the query and key rows, and no checkpoint records it.{got}"
         )
     query, key, value, out = names
-    rotated, head, pair = "(h d) e -> e h d", "d", {}
-    if rope != source_rope:
-        rotated, head, pair = f"(h {_PAIRS[source_rope]}) e -> e h ({_PAIRS[rope]})", _PAIRS[rope], {"two": 2}
-
-    def sizes(heads: dict[str, str]) -> dict:
-        return {"h": heads["h"], **pair} if pair else heads
+    if rope == source_rope:
+        head = "d"
+        layout = "(h d) e -> e h d"
+        query_sizes: Mapping[str, Size] = _QUERIES
+        key_sizes: Mapping[str, Size] = _KEYS
+    else:
+        head = _PAIRS[rope]
+        layout = f"(h {_PAIRS[source_rope]}) e -> e h ({head})"
+        query_sizes = {"h": _QUERIES["h"], "two": 2}
+        key_sizes = {"h": _KEYS["h"], "two": 2}
+    scale = f"1/sqrt({head})" if scaled else 1.0
 
     return [
-        Rule(
-            query, "self_attention/query/kernel", rotated, sizes(_QUERIES), scale=f"1/sqrt({head})" if scaled else 1.0
-        ),
-        Rule(key, "self_attention/key/kernel", rotated, sizes(_KEYS)),
+        Rule(query, "self_attention/query/kernel", layout, query_sizes, scale=scale),
+        Rule(key, "self_attention/key/kernel", layout, key_sizes),
         Rule(value, "self_attention/value/kernel", "(h d) e -> e h d", _KEYS),
         Rule(out, "self_attention/out/kernel", "e (h d) -> h d e", _QUERIES),
     ]
@@ -71,10 +79,17 @@ def _mlp(gate: str, up: str, down: str) -> list[Rule]:
     ]
 
 
-def _ends(embedding: str, norm: str, tied: bool | None) -> list[Statement]:
-    head: list[Statement] = [] if tied else [Rule("lm_head.weight", "decoder/logits_dense/kernel", "v e -> e v")]
-    tie = [] if tied is False else [Tie("lm_head.weight", to=embedding, optional=tied is None)]
-    return [Rule(embedding, "token_embedder/embedding"), Rule(norm, "decoder/decoder_norm/scale"), *head, *tie]
+def _outside_layers(embedding: str, norm: str, tied: bool | None) -> list[Statement]:
+    """The embedding, the last norm and the head. If `tied` is not known, the checkpoints decide."""
+    statements: list[Statement] = [
+        Rule(embedding, "token_embedder/embedding"),
+        Rule(norm, "decoder/decoder_norm/scale"),
+    ]
+    if not tied:
+        statements.append(Rule("lm_head.weight", "decoder/logits_dense/kernel", "v e -> e v"))
+    if tied is not False:
+        statements.append(Tie("lm_head.weight", to=embedding, optional=tied is None))
+    return statements
 
 
 def torchtitan_llama(rope: str | None = None, scan: bool | None = None, tied: bool | None = None) -> list[Statement]:
@@ -87,7 +102,7 @@ def torchtitan_llama(rope: str | None = None, scan: bool | None = None, tied: bo
     ]
     adam = [f"opt_state/0/{moment}/params/*" for moment in ("mu", "nu")]
     return [
-        *_ends("tok_embeddings.weight", "norm.weight", tied),
+        *_outside_layers("tok_embeddings.weight", "norm.weight", tied),
         *_layers("layers", layer, scan),
         Fuse(
             "layers.{layer}.attention.qkv_linear.wqkv.weight",
@@ -113,7 +128,7 @@ def _hugging_face(layer: list[Rule], scan: bool | None, tied: bool | None) -> li
     weights_only = "a Hugging Face folder holds weights only"
     norms = _norms("input_layernorm.weight", "post_attention_layernorm.weight")
     return [
-        *_ends("model.embed_tokens.weight", "model.norm.weight", tied),
+        *_outside_layers("model.embed_tokens.weight", "model.norm.weight", tied),
         *_layers("model.layers", [*layer, *norms], scan),
         Skip(torch="*.rotary_emb.inv_freq", reason="rebuilt from the config"),
         *(Skip(jax=name, reason=weights_only) for name in ("opt_state", "step", "nnx_aux")),
@@ -135,15 +150,12 @@ def _only_default(rope: str) -> str:
 
 def hf_qwen3(rope: str = "default", scan: bool | None = None, tied: bool | None = None) -> list[Statement]:
     """Hugging Face's dense Qwen3: weights."""
+    attention = _attention(_HF_PROJECTIONS, "default", _only_default(rope), scaled=False)
     norms = [
-        Rule(f"self_attn.{p[0]}_norm.weight", f"self_attention/{p}_norm/scale", "d -> d", {"d": "head_dim"})
-        for p in ("query", "key")
+        Rule("self_attn.q_norm.weight", "self_attention/query_norm/scale", "d -> d", {"d": "head_dim"}),
+        Rule("self_attn.k_norm.weight", "self_attention/key_norm/scale", "d -> d", {"d": "head_dim"}),
     ]
-    return _hugging_face(
-        [*_attention(_HF_PROJECTIONS, "default", _only_default(rope), scaled=False), *norms, *_mlp(*_HF_MLP)],
-        scan,
-        tied,
-    )
+    return _hugging_face([*attention, *norms, *_mlp(*_HF_MLP)], scan, tied)
 
 
 def hf_mixtral(rope: str | None = "default", scan: bool | None = None, tied: bool | None = None) -> list[Statement]:
