@@ -1,51 +1,59 @@
 """Builds the Optax transformation that computes what a torch optimizer computes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 import optax
 
 from bridge.core.errors import BridgeError, InvalidValue, Problems, nearest, warn
 from bridge.core.globs import matches
+from bridge.core.ranks import Ranks
 from bridge.core.remedies import option
-from bridge.core.tree import is_instance
-from bridge.interop import transformations
-from bridge.optimizers.algorithms import Algorithm
+from bridge.core.tree import dotted, is_instance
+from bridge.interop import optax_builders
+from bridge.optimizers import hyperparameters, torch_form
+from bridge.optimizers.torch_form import Group, TorchState
+from bridge.optimizers.updates import update_settings
 from bridge.pipeline.plan import Options, plan_for
 from bridge.pipeline.source import open_source, ranks_for
-from bridge.planning.optimizer import hyperparameters, torch_form
-from bridge.planning.optimizer.torch_form import TorchState
 from bridge.planning.preview import preview_parameters
 from bridge.planning.request import Request
 from bridge.planning.sections import Framework, StateSections
 from bridge.planning.selection import Selection, globs
 from bridge.pytrees.structure import path_of
 from bridge.rules.statements import collect, from_data, sections_of
+from bridge.types import Globs, Like, RulesLike, Schedule, Source
 
-Schedule = Callable[[Any], Any]
-FROZEN = "frozen"
-_NOT_ARITHMETIC = ("param_names", "foreach", "fused", "capturable", "differentiable", "step")
+if TYPE_CHECKING:
+    import torch
+
+_FROZEN = "frozen"  # the label of the parameters that do not move
+_NOT_BUILT = "No transformation was built."
 
 
 def to_optax(
-    source: Any,
+    source: Source | torch.optim.Optimizer,
     *,
-    like: Any = None,
-    rules: Any = (),
+    like: Like | None = None,
+    rules: RulesLike = (),
     schedule: Schedule | Sequence[Schedule] | None = None,
     decoupled: bool | None = None,
-    frozen: str | Iterable[str] = (),
+    frozen: Globs = (),
     subtree: str | None = None,
-    include: str | Iterable[str] = (),
-    exclude: str | Iterable[str] = (),
+    include: Globs = (),
+    exclude: Globs = (),
 ) -> optax.GradientTransformation:
-    """The Optax transformation that computes what the torch optimizer in `source` computes.
+    """Build the Optax transformation that computes what the torch optimizer in `source` computes.
 
-    Its state starts empty, as any transformation's does, and `to_jax(source, like=...)` fills it. It warns of each
-    key in `param_groups` that it does not act on. With sharded live state, every rank of its mesh must call this.
+    It knows SGD, Adam, AdamW, AMSGrad, Adamax, NAdam, RAdam, RMSprop, Adagrad, Adadelta, Rprop and TransformerEngine's
+    FusedAdam, and approximates Adafactor and Muon. It reads settings and steps, and no moments: the transformation's
+    state starts empty, as any other's does, and `to_jax(source, like=...)` fills it. It warns of each key in
+    `param_groups` that it does not act on.
+
+    With sharded live state this is collective: every rank of its mesh must call it.
 
     Args:
         source: A checkpoint's path, a state as `get_state` gives it, or a torch optimizer.
@@ -65,44 +73,71 @@ def to_optax(
     Raises:
         BridgeError: If the source has no optimizer or one that Optax cannot compute, if the state does not say how
             its weight decay acts, or if the rules do not tell which JAX parameters each group has.
+
+    Examples:
+        Take one step in torch, and the next in Optax with the same momentum:
+
+        >>> import bridge, jax.numpy as jnp, torch
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+        >>> model.weight.grad = torch.ones(1, 1)
+        >>> optimizer.step()
+        >>> source = bridge.get_state(model, optimizer)
+        >>> rules = [bridge.Rule("weight", "kernel", "o i -> i o")]
+        >>> transformation = bridge.to_optax(source, rules=rules)
+        >>> params = {"kernel": jnp.zeros((1, 1))}
+        >>> like = {"params": params, "opt_state": transformation.init(params)}
+        >>> state = bridge.to_jax(source, like=like, rules=rules)
+        >>> gradients = {"kernel": jnp.ones((1, 1))}
+        >>> updates, _ = transformation.update(gradients, state["opt_state"], state["params"])
+        >>> updates["kernel"].item()
+        -0.75
     """
-    source = source.state_dict() if is_instance(source, "torch.optim", "Optimizer") else source
-    ranks = ranks_for([source])
-    opened, rules = open_source(source, ranks), collect(rules)
+    frozen = globs(frozen)
+    tree = _as_tree(source)
+    ranks = ranks_for([tree])
+    side, request, remarks = _open(tree, ranks, rules, Selection(subtree, globs(include), globs(exclude)))
+    state = _read_optimizer(side, sections_of(request.rules).param_names)
+    for note in (*remarks, *state.notes, *_unused(state, decoupled, frozen)):
+        warn(note)
+
+    labels, branches = _branches(state, _rates(state, schedule), decoupled, frozen)
+    used = set(labels.values())
+    if state.unnamed:
+        if len(used) > 1:
+            raise state.unnamed
+        return branches[used.pop()]
+    targets: Sequence[StateSections | None] = [None]
+    if like is not None:
+        targets = request.detect(open_source(like, ranks, "like").tree, Framework.JAX)
+    partition = _Partition(branches, _jax_labels(side, targets, request, state, labels), used)
+    return optax.GradientTransformationExtraArgs(partition.init, partition.update)
+
+
+def _as_tree(source: Any) -> Source:
+    return source.state_dict() if is_instance(source, "torch.optim", "Optimizer") else source
+
+
+def _open(
+    source: Source, ranks: Ranks, given_rules: RulesLike, selection: Selection
+) -> tuple[StateSections, Request, Sequence[str]]:
+    """The selected part of the source in torch's form, the request to read it under, and the selection's warnings."""
+    opened = open_source(source, ranks)
+    rules = collect(given_rules)
     for note in opened.notes:
         warn(note)
-    origin = opened.checkpoint and opened.checkpoint.manifest.origin
-    if origin and origin.direction == "to_jax":
-        opened.tree, rules = plan_for(opened, "torch", None, Options()).tree, rules or from_data(origin.rules)
-    tree, _, remarks = Selection(subtree, globs(include), globs(exclude)).apply(opened.tree)
-    request = Request(rules=rules, sizes=opened.config(rules) | (origin.sizes if origin else {}))
-    side = request.detect(tree, Framework.TORCH)[0]
-    state = _state(side, sections_of(rules).param_names)
-    for note in (*remarks, *state.notes, *_unused(state, decoupled, globs(frozen))):
-        warn(note)
-    rates = _rates(state, schedule)
-
-    labels: dict[str, str] = {}
-    kinds: dict[str, str] = {}
-    built = {FROZEN: optax.set_to_zero()}
-    for name in state.parameters:
-        labels[name] = FROZEN
-        if not matches(name, globs(frozen)) and (state.parameters[name].slots or not _others_have_state(state, name)):
-            settings = _settings(state, name, rates, decoupled)
-            kind = repr(({k: v for k, v in settings.items() if k not in _NOT_ARITHMETIC}, state.scalar(name)))
-            labels[name] = kinds.setdefault(kind, f"group{len(kinds)}")
-            if labels[name] not in built:
-                built[labels[name]] = _transformation(state, name, settings)
-    if state.unnamed:
-        if len(set(labels.values())) > 1:
-            raise state.unnamed
-        return built[next(iter(labels.values()))]
-    targets = request.detect(open_source(like, ranks, "like").tree, Framework.JAX) if like is not None else [None]
-    return _by_label(built, _jax_labels(side, targets, request, state, labels), set(labels.values()))
+    origin = opened.checkpoint.manifest.origin if opened.checkpoint else None
+    if origin and origin.direction == "to_jax":  # we wrote it from a torch checkpoint, which it remembers
+        opened.tree = plan_for(opened, "torch", None, Options()).tree
+        rules = rules or from_data(origin.rules)
+    tree, _, remarks = selection.apply(opened.tree)
+    remembered_sizes = origin.sizes if origin else {}
+    request = Request(rules=rules, sizes=opened.config(rules) | remembered_sizes)
+    return request.detect(tree, Framework.TORCH)[0], request, remarks
 
 
-def _state(side: StateSections, names: Sequence[str]) -> TorchState:
-    """If the parameters have no names, they get numbers, which do as long as all are treated alike."""
+def _read_optimizer(side: StateSections, names: Sequence[str]) -> TorchState:
+    """The source's optimizer. Parameters with no names get numbers, which do as long as all are treated alike."""
     state = torch_form.read(side, names, allow_unnamed=not names)
     if not state.grouped:
         raise InvalidValue(
@@ -116,7 +151,7 @@ def _state(side: StateSections, names: Sequence[str]) -> TorchState:
             problems.add("the optimizer", str(error))
         if parameter.group and "lr" not in parameter.group.values:
             problems.add("the optimizer", "its param_groups have no lr.")
-    problems.raise_any("No transformation was built.")
+    problems.raise_any(_NOT_BUILT)
     return state
 
 
@@ -124,11 +159,12 @@ def _unused(state: TorchState, decoupled: bool | None, frozen: Sequence[str]) ->
     """Warnings of the settings and arguments that the transformation will not act on."""
     notes = hyperparameters.unknown_notes(state)
     for name in state.parameters:
-        algorithm, values = state.algorithm(name), state.settings(name) or {}
-        for setting in algorithm.ignored(values):
+        algorithm = state.algorithm(name)
+        group = state.settings(name)
+        for setting in algorithm.ignored(group):
             notes.append(f"{algorithm.name}'s {setting} has no counterpart in Optax, and was not carried over.")
-        is_decoupled = _is_decoupled(algorithm, values)
-        if decoupled is not None and is_decoupled not in (None, decoupled) and values.get("weight_decay"):
+        is_overruled = decoupled is not None and algorithm.is_decoupled(group) not in (None, decoupled)
+        if is_overruled and group.get("weight_decay"):
             notes.append(f"{option('decoupled', decoupled)} was not used: this {algorithm.name} state says otherwise.")
     for glob in frozen:
         if not any(matches(name, [glob]) for name in state.parameters):
@@ -137,66 +173,49 @@ def _unused(state: TorchState, decoupled: bool | None, frozen: Sequence[str]) ->
     return list(dict.fromkeys(notes))
 
 
-def _is_decoupled(algorithm: Algorithm, values: Mapping[str, Any]) -> bool | None:
-    """How the weight decay acts, or None if the state does not say."""
-    if algorithm.always_decoupled:
-        return True
-    stated = values.get("decoupled_weight_decay")
-    return None if stated is None and algorithm.either_decay else bool(stated)
-
-
-def _others_have_state(state: TorchState, name: str) -> bool:
-    """Whether a parameter with no state is one that has had no gradient, and not one of a stateless optimizer."""
-    settings = state.settings(name) or {}
-    return not state.fresh and (state.algorithm(name).has_step or bool(settings.get("momentum")))
-
-
-def _rates(state: TorchState, schedule: Any) -> dict[Any, Any]:
-    first = [group.values.get("initial_lr") for group in state.groups]
+def _rates(state: TorchState, schedule: Schedule | Sequence[Schedule] | None) -> dict[Group | None, float | Schedule]:
+    """The learning rate or the schedule of each group."""
+    groups = state.groups
     if schedule is None:
-        if any(rate is not None for rate in first):
+        if any(group.values.get("initial_lr") is not None for group in groups):
             warn("A scheduler was driving this optimizer. With no schedule, its rate stays where it is.")
-        return {group: group.values["lr"] for group in state.groups}
-    if callable(schedule) and len({group.values.get("initial_lr", group.values["lr"]) for group in state.groups}) > 1:
-        warn("The groups have different learning rates, and one schedule gives them all the same.")
-    schedules = [schedule] * len(state.groups) if callable(schedule) else list(schedule)
-    if len(schedules) != len(state.groups):
-        raise InvalidValue(f"schedule must be one function, or one for each of the {len(state.groups)} groups.")
-    return dict(zip(state.groups, schedules, strict=True))
+        return {group: group.values["lr"] for group in groups}
+    if callable(schedule):
+        first_rates = {group.values.get("initial_lr", group.values["lr"]) for group in groups}
+        if len(first_rates) > 1:
+            warn("The groups have different learning rates, and one schedule gives them all the same.")
+        return dict.fromkeys(groups, schedule)
+    schedules = list(schedule)
+    if len(schedules) != len(groups):
+        raise InvalidValue(f"schedule must be one function, or one for each of the {len(groups)} groups.")
+    return dict(zip(groups, schedules, strict=True))
 
 
-def _settings(state: TorchState, name: str, rates: Mapping[Any, Any], decoupled: bool | None) -> dict[str, Any]:
-    parameter, algorithm = state.parameters[name], state.algorithm(name)
-    values = state.settings(name) or {}
-    decay = values.get("weight_decay", 0)
-    stated = _is_decoupled(algorithm, values)
-    if stated is None:
-        if decoupled is None and (decay or algorithm.always_asks):
-            raise InvalidValue(
-                f"This {algorithm.name} state does not say how its weight decay acts. Pass {option('decoupled', True)} "
-                f"for AdamW (adam_w_mode=True, TransformerEngine's default), or {option('decoupled', False)} for L2."
-            )
-        stated = decoupled
-    product = state.leaves.get(parameter.slots.get("mu_product", ()))
-    return values | {
-        "lr": rates[parameter.group],
-        "base_lr": values["lr"] if algorithm.name == "Rprop" else None,
-        "initial_lr": None,
-        "decoupled": decay if stated else None,
-        "weight_decay": 0 if stated else decay,
-        "fresh": not parameter.slots,
-        "scalars": getattr(product, "dtype", np.float32),
-    }
+def _branches(
+    state: TorchState, rates: Mapping[Group | None, float | Schedule], decoupled: bool | None, frozen: Sequence[str]
+) -> tuple[dict[str, str], dict[str, optax.GradientTransformation]]:
+    """Each torch parameter's label, and each label's transformation. A label stands for one update at one step."""
+    labels = {}
+    branches = {_FROZEN: optax.set_to_zero()}
+    kinds: dict[tuple[str, str], str] = {}
+    for name, parameter in state.parameters.items():
+        if matches(name, frozen) or _has_had_no_gradient(state, name):
+            labels[name] = _FROZEN
+            continue
+        settings = update_settings(state, name, rates[parameter.group], decoupled)
+        kind = (settings.fingerprint(), repr(state.scalar(name)))
+        label = kinds.setdefault(kind, f"group{len(kinds)}")
+        if label not in branches:
+            branches[label] = optax_builders.build(state.algorithm(name), settings)
+        labels[name] = label
+    return labels, branches
 
 
-def _transformation(state: TorchState, name: str, settings: dict[str, Any]) -> optax.GradientTransformation:
-    before = []
-    if settings.get("maximize"):
-        before.append(optax.scale(-1))
-    if settings["weight_decay"]:
-        before.append(optax.add_decayed_weights(settings["weight_decay"]))
-    core = state.algorithm(name).build(optax, transformations, SimpleNamespace(**settings))
-    return optax.chain(*before, core) if before else core
+def _has_had_no_gradient(state: TorchState, name: str) -> bool:
+    """Whether a parameter has no state, though others have some and a step would have given it some too."""
+    if state.parameters[name].slots or state.fresh:
+        return False
+    return state.algorithm(name).counts_steps or bool(state.settings(name).get("momentum"))
 
 
 def _jax_labels(
@@ -208,41 +227,63 @@ def _jax_labels(
 ) -> dict[str, str]:
     """The label of each JAX name, spelled with dots."""
     names, owners, problems = preview_parameters(source, state, targets, request)
-    found = dict.fromkeys(names, FROZEN)
+    jax_labels = dict.fromkeys(names, _FROZEN)
     for name, parameters in owners.items():
         if len({labels[parameter] for parameter in parameters}) > 1:
             problems.add(name, f"it stacks {', '.join(parameters[:3])}, which differ in their group or step.")
-        found[name] = labels[parameters[0]]
-    problems.raise_any("No transformation was built.")
-    return {name.replace("/", "."): label for name, label in found.items()}
+        jax_labels[name] = labels[parameters[0]]
+    problems.raise_any(_NOT_BUILT)
+    return {name.replace("/", "."): label for name, label in jax_labels.items()}
 
 
-def _by_label(built: Mapping[str, Any], labels: Mapping[str, str], used: set[str]) -> optax.GradientTransformation:
-    """A partition by those labels, or where the parameters all have one label, that label's own transformation."""
+class _Partition:
+    """`optax.partition` by the parameters' names, or where they all have one label, that label's own transformation.
 
-    def label(keys: tuple, _: Any) -> str:
-        name = ".".join(map(str, path_of(keys)))
-        spellings = [
-            bare for full in (name, name.removesuffix(".value")) for bare in (full, full.removeprefix("params."))
-        ]
-        spellings += [spelling.removeprefix("model.") for spelling in spellings]
-        found = next((labels[spelling] for spelling in spellings if spelling in labels), None)
-        if found is None and len(used) > 1:
-            raise BridgeError(
-                f"The torch model has nothing for {name}. Pass to_optax the rules.{nearest(name, labels)}"
-            )
-        return found or next(iter(used))
+    Args:
+        branches: The transformation of each label.
+        labels: The label of each JAX name, spelled with dots.
+        used: The labels that torch's parameters have.
+    """
 
-    def chosen(params: Any) -> optax.GradientTransformation:
-        tree = jax.tree_util.tree_map_with_path(label, params)
-        present = sorted(set(jax.tree.leaves(tree)))
-        return (
-            built[present[0]]
-            if len(present) == 1
-            else optax.partition({key: built[key] for key in present}, lambda _: tree)
-        )
+    def __init__(
+        self, branches: Mapping[str, optax.GradientTransformation], labels: Mapping[str, str], used: set[str]
+    ) -> None:
+        self._branches = branches
+        self._labels = labels
+        self._used = used
 
-    return optax.GradientTransformationExtraArgs(
-        lambda params: chosen(params).init(params),
-        lambda updates, state, params=None, **_: chosen(updates).update(updates, state, params),
-    )
+    def init(self, params: optax.Params) -> optax.OptState:
+        """The empty state for these parameters."""
+        return self._for_tree(params).init(params)
+
+    def update(
+        self, updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        """One step. No torch optimizer has a use for `extra_args`."""
+        return self._for_tree(updates).update(updates, state, params)
+
+    def _for_tree(self, params: optax.Params) -> optax.GradientTransformation:
+        labels = jax.tree_util.tree_map_with_path(self._label, params)
+        present = sorted(set(jax.tree.leaves(labels)))
+        if len(present) == 1:
+            return self._branches[present[0]]
+        branches = {label: self._branches[label] for label in present}
+        return optax.partition(branches, lambda _: labels)
+
+    def _label(self, keys: jax.tree_util.KeyPath, _: jax.Array) -> str:
+        name = dotted(path_of(keys))
+        for spelling in _spellings(name):
+            if spelling in self._labels:
+                return self._labels[spelling]
+        if len(self._used) > 1:
+            near = nearest(name, self._labels)
+            raise BridgeError(f"The torch model has nothing for {name}. Pass to_optax the rules.{near}")
+        return next(iter(self._used))
+
+
+def _spellings(name: str) -> list[str]:
+    """What the rules may call a leaf: with or without its box, its collection, and a "model" around it."""
+    spellings = []
+    for spelling in (name, name.removesuffix(".value")):
+        spellings += [spelling, spelling.removeprefix("params.")]
+    return spellings + [spelling.removeprefix("model.") for spelling in spellings]

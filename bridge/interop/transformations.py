@@ -1,191 +1,275 @@
-"""Optax transformations for the torch optimizers that stock Optax does not compute exactly."""
+"""Optax transformations for the torch optimizers that stock Optax does not compute exactly.
+
+As in the papers, `g` is a gradient, `m` and `v` are its first and second moments, and `t` is the number of the step.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.tree import map as each
-from optax import GradientTransformation as Transformation
+from jax.typing import DTypeLike
+from optax import GradientTransformation, Params, ScaleByAdamState, Updates
 
 
 class StepsState(NamedTuple):
-    """Not called `count`, since in a checkpoint a count on its own is the sign of a schedule."""
+    """The number of steps taken. It is not called `count`: in a checkpoint, a count on its own shows a schedule."""
 
     steps: jax.Array
 
 
 class AMSGradState(NamedTuple):
+    """Adam's state, and the largest second moment so far."""
+
     count: jax.Array
-    mu: Any
-    nu: Any
-    nu_max: Any
+    mu: Updates
+    nu: Updates
+    nu_max: Updates
 
 
 class NAdamState(NamedTuple):
+    """Adam's state, and the product of the momentum's decay rates so far."""
+
     count: jax.Array
-    mu: Any
-    nu: Any
+    mu: Updates
+    nu: Updates
     mu_product: jax.Array
 
 
 class AdagradState(NamedTuple):
+    """The sum of the squared gradients."""
+
     count: jax.Array
-    sum_of_squares: Any
+    sum_of_squares: Updates
 
 
 class RpropState(NamedTuple):
+    """The last gradient, and the size of each element's step."""
+
     count: jax.Array
-    prev: Any
-    step_size: Any
+    prev: Updates
+    step_size: Updates
 
 
-def _start() -> jax.Array:
+def _zero_count() -> jax.Array:
     return jnp.zeros([], jnp.int32)
 
 
-def _filled(params: Any, value: float = 0) -> Any:
-    return each(lambda parameter: jnp.full_like(parameter, value), params)
-
-
-def _next(state: Any) -> tuple[jax.Array, jax.Array]:
+def _next_count(count: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The new count, and the same as the widest float that JAX has."""
-    count = optax.safe_increment(state.count)
+    count = optax.safe_increment(count)
     return count, count.astype(float)
 
 
-def _moments(updates: Any, state: Any, b1: float, b2: float) -> tuple[Any, Any]:
-    mu = each(lambda m, g: b1 * m + (1 - b1) * g, state.mu, updates)
-    return mu, each(lambda v, g: b2 * v + (1 - b2) * g * g, state.nu, updates)
+def _filled(params: Params, value: float = 0) -> Updates:
+    return jax.tree.map(lambda parameter: jnp.full_like(parameter, value), params)
 
 
-def _like(updates: Any, direction: Callable[..., jax.Array], *trees: Any) -> Any:
-    return each(lambda update, *leaves: direction(*leaves).astype(update.dtype), updates, *trees)
+def _next_moments(
+    updates: Updates, state: ScaleByAdamState | AMSGradState | NAdamState, b1: float, b2: float
+) -> tuple[Updates, Updates]:
+    mu = jax.tree.map(lambda m, g: b1 * m + (1 - b1) * g, state.mu, updates)
+    nu = jax.tree.map(lambda v, g: b2 * v + (1 - b2) * g * g, state.nu, updates)
+    return mu, nu
 
 
-def _adam_like(
+def _new_updates(updates: Updates, direction: Callable[..., jax.Array], *trees: Updates) -> Updates:
+    """`direction` of the leaves of `trees`, in the dtypes that `updates` has."""
+
+    def one(update: jax.Array, *leaves: jax.Array) -> jax.Array:
+        return direction(*leaves).astype(update.dtype)
+
+    return jax.tree.map(one, updates, *trees)
+
+
+def _with_adams_state(
     b1: float, b2: float, direction: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-) -> Transformation:
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
-        (count, t), (mu, nu) = _next(state), _moments(updates, state, b1, b2)
-        return _like(updates, lambda m, v: direction(m, v, t), mu, nu), optax.ScaleByAdamState(count, mu, nu)
+) -> GradientTransformation:
+    """A transformation that keeps Adam's moments, and whose update is `direction(m, v, t)`."""
 
-    return Transformation(lambda params: optax.ScaleByAdamState(_start(), _filled(params), _filled(params)), update)
+    def init(params: Params) -> ScaleByAdamState:
+        return ScaleByAdamState(_zero_count(), _filled(params), _filled(params))
+
+    def update(
+        updates: Updates, state: ScaleByAdamState, params: Params | None = None
+    ) -> tuple[Updates, ScaleByAdamState]:
+        count, t = _next_count(state.count)
+        mu, nu = _next_moments(updates, state, b1, b2)
+        updates = _new_updates(updates, lambda m, v: direction(m, v, t), mu, nu)
+        return updates, ScaleByAdamState(count, mu, nu)
+
+    return GradientTransformation(init, update)
 
 
-def scale_by_uncorrected_adam(b1: float, b2: float, eps: float) -> Transformation:
-    return _adam_like(b1, b2, lambda m, v, t: m / (jnp.sqrt(v) + eps))
+def scale_by_uncorrected_adam(b1: float, b2: float, eps: float) -> GradientTransformation:
+    """Adam with no bias correction, as FusedAdam has with `bias_correction=False`."""
+    return _with_adams_state(b1, b2, lambda m, v, t: m / (jnp.sqrt(v) + eps))
 
 
-def scale_by_radam(b1: float, b2: float, eps: float) -> Transformation:
-    """Torch adds eps before the bias correction, and Optax after it."""
-    limit = 2 / (1 - b2) - 1
+def scale_by_radam(b1: float, b2: float, eps: float) -> GradientTransformation:
+    """Torch's RAdam, which adds eps before the bias correction. Optax's adds it after."""
+    rho_limit = 2 / (1 - b2) - 1
 
     def direction(m: jax.Array, v: jax.Array, t: jax.Array) -> jax.Array:
         correction = -jnp.expm1(t * jnp.log(b2))  # 1 - b2**t, which float32 would lose to cancellation
-        rho = limit - 2 * t * b2**t / correction
-        rectifier = jnp.sqrt(jnp.abs((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)))
-        return m / (1 - b1**t) * jnp.where(rho > 5, rectifier * jnp.sqrt(correction) / (jnp.sqrt(v) + eps), 1)
+        rho = rho_limit - 2 * t * b2**t / correction
+        numerator = (rho - 4) * (rho - 2) * rho_limit
+        denominator = (rho_limit - 4) * (rho_limit - 2) * rho
+        rectifier = jnp.sqrt(jnp.abs(numerator / denominator))
+        adaptive = rectifier * jnp.sqrt(correction) / (jnp.sqrt(v) + eps)
+        m_hat = m / (1 - b1**t)
+        return m_hat * jnp.where(rho > 5, adaptive, 1)
 
-    return _adam_like(b1, b2, direction)
-
-
-def scale_by_amsgrad(b1: float, b2: float, eps: float) -> Transformation:
-    """Torch takes the maximum before the bias correction, and Optax after it."""
-
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
-        (count, t), (mu, nu) = _next(state), _moments(updates, state, b1, b2)
-        nu_max = each(jnp.maximum, state.nu_max, nu)
-        steps = _like(updates, lambda m, v: m / (1 - b1**t) / (jnp.sqrt(v / (1 - b2**t)) + eps), mu, nu_max)
-        return steps, AMSGradState(count, mu, nu, nu_max)
-
-    return Transformation(lambda params: AMSGradState(_start(), *(_filled(params) for _ in range(3))), update)
+    return _with_adams_state(b1, b2, direction)
 
 
-def scale_by_nadam(b1: float, b2: float, eps: float, momentum_decay: float, scalars: Any) -> Transformation:
-    """Torch's momentum rises on a schedule, and it keeps the running product in the dtype `scalars`."""
+def scale_by_amsgrad(b1: float, b2: float, eps: float) -> GradientTransformation:
+    """Torch's AMSGrad, which takes the maximum before the bias correction. Optax's takes it after."""
 
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
-        (count, t), (mu, nu) = _next(state), _moments(updates, state, b1, b2)
-        now, then = (b1 * (1 - 0.5 * 0.96 ** (step * momentum_decay)) for step in (t, t + 1))
-        product = state.mu_product * now.astype(state.mu_product.dtype)
-        wide = product.astype(t.dtype)
+    def init(params: Params) -> AMSGradState:
+        return AMSGradState(_zero_count(), _filled(params), _filled(params), _filled(params))
+
+    def update(updates: Updates, state: AMSGradState, params: Params | None = None) -> tuple[Updates, AMSGradState]:
+        count, t = _next_count(state.count)
+        mu, nu = _next_moments(updates, state, b1, b2)
+        nu_max = jax.tree.map(jnp.maximum, state.nu_max, nu)
+
+        def direction(m: jax.Array, v: jax.Array) -> jax.Array:
+            m_hat = m / (1 - b1**t)
+            v_hat = v / (1 - b2**t)
+            return m_hat / (jnp.sqrt(v_hat) + eps)
+
+        updates = _new_updates(updates, direction, mu, nu_max)
+        return updates, AMSGradState(count, mu, nu, nu_max)
+
+    return GradientTransformation(init, update)
+
+
+def scale_by_nadam(
+    b1: float, b2: float, eps: float, momentum_decay: float, product_dtype: DTypeLike
+) -> GradientTransformation:
+    """Torch's NAdam, whose momentum rises on a schedule. It keeps the running product in `product_dtype`."""
+
+    def momentum_at(t: jax.Array) -> jax.Array:
+        return b1 * (1 - 0.5 * 0.96 ** (t * momentum_decay))
+
+    def init(params: Params) -> NAdamState:
+        product = jnp.ones([], jax.dtypes.canonicalize_dtype(product_dtype))
+        return NAdamState(_zero_count(), _filled(params), _filled(params), product)
+
+    def update(updates: Updates, state: NAdamState, params: Params | None = None) -> tuple[Updates, NAdamState]:
+        count, t = _next_count(state.count)
+        mu, nu = _next_moments(updates, state, b1, b2)
+        momentum = momentum_at(t)
+        next_momentum = momentum_at(t + 1)
+        product = state.mu_product * momentum.astype(state.mu_product.dtype)
+        wide_product = product.astype(t.dtype)
 
         def direction(g: jax.Array, m: jax.Array, v: jax.Array) -> jax.Array:
-            return (g * (1 - now) / (1 - wide) + m * then / (1 - wide * then)) / (jnp.sqrt(v / (1 - b2**t)) + eps)
+            from_gradient = g * (1 - momentum) / (1 - wide_product)
+            from_moment = m * next_momentum / (1 - wide_product * next_momentum)
+            v_hat = v / (1 - b2**t)
+            return (from_gradient + from_moment) / (jnp.sqrt(v_hat) + eps)
 
-        return _like(updates, direction, updates, mu, nu), NAdamState(count, mu, nu, product)
+        updates = _new_updates(updates, direction, updates, mu, nu)
+        return updates, NAdamState(count, mu, nu, product)
 
-    def init(params: Any) -> Any:
-        return NAdamState(
-            _start(), _filled(params), _filled(params), jnp.ones([], jax.dtypes.canonicalize_dtype(scalars))
-        )
-
-    return Transformation(init, update)
-
-
-def scale_by_adagrad(initial: float, eps: float, lr_decay: float) -> Transformation:
-    """Torch adds eps outside the root, and Optax inside it."""
-
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
-        count, t = _next(state)
-        sums = each(lambda total, g: total + g * g, state.sum_of_squares, updates)
-        steps = _like(updates, lambda g, total: g / (jnp.sqrt(total) + eps) / (1 + (t - 1) * lr_decay), updates, sums)
-        return steps, AdagradState(count, sums)
-
-    return Transformation(lambda params: AdagradState(_start(), _filled(params, initial)), update)
+    return GradientTransformation(init, update)
 
 
-def _by_step(change: Callable[[Any, Any, jax.Array], Any]) -> Transformation:
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
-        return change(updates, params, state.steps), StepsState(optax.safe_increment(state.steps))
+def scale_by_adagrad(initial: float, eps: float, lr_decay: float) -> GradientTransformation:
+    """Torch's Adagrad, which adds eps outside the root. Optax's adds it inside."""
 
-    return Transformation(lambda params: StepsState(_start()), update)
+    def init(params: Params) -> AdagradState:
+        return AdagradState(_zero_count(), _filled(params, initial))
 
+    def update(updates: Updates, state: AdagradState, params: Params | None = None) -> tuple[Updates, AdagradState]:
+        count, t = _next_count(state.count)
+        sums = jax.tree.map(lambda total, g: total + g * g, state.sum_of_squares, updates)
+        slowdown = 1 + (t - 1) * lr_decay
 
-def counted(transformation: Transformation) -> Transformation:
-    """For an optimizer whose steps torch counts, and Optax does not."""
-    return optax.chain(transformation, _by_step(lambda updates, params, step: updates))
+        def direction(g: jax.Array, total: jax.Array) -> jax.Array:
+            return g / (jnp.sqrt(total) + eps) / slowdown
 
+        updates = _new_updates(updates, direction, updates, sums)
+        return updates, AdagradState(count, sums)
 
-def dampen_after_first_step(dampening: float) -> Transformation:
-    """Torch's SGD starts its momentum from the first gradient, undamped."""
-    return _by_step(lambda updates, _, step: each(lambda g: jnp.where(step == 0, g, g * (1 - dampening)), updates))
-
-
-def rprop(lr: float, shrink: float, grow: float, smallest: float, largest: float) -> Transformation:
-    """Stock Optax applies the update of the step before."""
-
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
-        signs = each(lambda g, before: jnp.sign(g * before), updates, state.prev)
-        sizes = each(
-            lambda size, sign: jnp.clip(
-                jnp.where(sign > 0, size * grow, jnp.where(sign < 0, size * shrink, size)), smallest, largest
-            ),
-            state.step_size,
-            signs,
-        )
-        kept = each(lambda g, sign: jnp.where(sign < 0, 0, g), updates, signs)
-        return each(lambda g, size: -jnp.sign(g) * size, kept, sizes), RpropState(_next(state)[0], kept, sizes)
-
-    return Transformation(lambda params: RpropState(_start(), _filled(params), _filled(params, lr)), update)
+    return GradientTransformation(init, update)
 
 
-def adafactor(lr: Any, beta2_decay: float, smallest_scale: float, clip: float, weight_decay: float) -> Transformation:
-    """Stock Optax's parts, with torch's cap on the step and its decay by the learning rate."""
-    rate = lr if callable(lr) else lambda count: lr
+def _with_steps(change: Callable[[Updates, Params, jax.Array], Updates]) -> GradientTransformation:
+    """A transformation that counts its steps, and whose update is `change(updates, params, steps_so_far)`."""
+
+    def init(params: Params) -> StepsState:
+        return StepsState(_zero_count())
+
+    def update(updates: Updates, state: StepsState, params: Params | None = None) -> tuple[Updates, StepsState]:
+        updates = change(updates, params, state.steps)
+        return updates, StepsState(optax.safe_increment(state.steps))
+
+    return GradientTransformation(init, update)
+
+
+def counted(transformation: GradientTransformation) -> GradientTransformation:
+    """`transformation` with a count, for an optimizer whose steps torch counts and Optax does not."""
+    counter = _with_steps(lambda updates, params, steps: updates)
+    return optax.chain(transformation, counter)
+
+
+def dampen_after_first_step(dampening: float) -> GradientTransformation:
+    """The dampening of torch's SGD, which starts its momentum from the first gradient, undamped."""
+
+    def dampen(updates: Updates, params: Params, steps: jax.Array) -> Updates:
+        is_first = steps == 0
+        return jax.tree.map(lambda g: jnp.where(is_first, g, g * (1 - dampening)), updates)
+
+    return _with_steps(dampen)
+
+
+def rprop(lr: float, shrink: float, grow: float, smallest: float, largest: float) -> GradientTransformation:
+    """Torch's Rprop, which applies this step's update. Optax's applies that of the step before."""
+
+    def next_size(size: jax.Array, agreement: jax.Array) -> jax.Array:
+        unless_growing = jnp.where(agreement < 0, size * shrink, size)
+        size = jnp.where(agreement > 0, size * grow, unless_growing)
+        return jnp.clip(size, smallest, largest)
+
+    def init(params: Params) -> RpropState:
+        return RpropState(_zero_count(), _filled(params), _filled(params, lr))
+
+    def update(updates: Updates, state: RpropState, params: Params | None = None) -> tuple[Updates, RpropState]:
+        agreements = jax.tree.map(lambda g, before: jnp.sign(g * before), updates, state.prev)
+        sizes = jax.tree.map(next_size, state.step_size, agreements)
+        kept = jax.tree.map(lambda g, agreement: jnp.where(agreement < 0, 0, g), updates, agreements)
+        updates = jax.tree.map(lambda g, size: -jnp.sign(g) * size, kept, sizes)
+        return updates, RpropState(optax.safe_increment(state.count), kept, sizes)
+
+    return GradientTransformation(init, update)
+
+
+def adafactor(
+    lr: optax.ScalarOrSchedule, beta2_decay: float, smallest_scale: float, clip: float, weight_decay: float
+) -> GradientTransformation:
+    """Torch's Adafactor: stock Optax's parts, with torch's cap on the step and its decay by the learning rate."""
 
     def decay_rate(count: jax.Array, _: float) -> jax.Array:
-        return 1 - (count + 1).astype(float) ** beta2_decay
+        t = (count + 1).astype(float)
+        return 1 - t**beta2_decay
 
-    def capped(updates: Any, params: Any, step: jax.Array) -> Any:
-        size = jnp.minimum(rate(step), (step + 1).astype(float) ** -0.5)
-        return _like(updates, lambda u, p: -size * u - rate(step) * weight_decay * p, updates, params)
+    def descend(updates: Updates, params: Params, steps: jax.Array) -> Updates:
+        rate = lr(steps) if callable(lr) else lr
+        t = (steps + 1).astype(float)
+        capped_rate = jnp.minimum(rate, t**-0.5)
+
+        def direction(update: jax.Array, parameter: jax.Array) -> jax.Array:
+            return -capped_rate * update - rate * weight_decay * parameter
+
+        return _new_updates(updates, direction, updates, params)
 
     return optax.chain(
         optax.scale_by_factored_rms(min_dim_size_to_factor=0, decay_rate_fn=decay_rate),
         optax.clip_by_block_rms(clip),
         optax.scale_by_param_block_rms(smallest_scale),
-        _by_step(capped),
+        _with_steps(descend),
     )

@@ -1,284 +1,222 @@
-"""The optimizers that we know. Each is one entry: how to recognise it, its slots, and what computes it in Optax."""
+"""The table of optimizers. To add one, add its entry here, and its builder in interop/optax_builders.py."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Collection
 
 from bridge.core.errors import BridgeError
+from bridge.optimizers.algorithm import Algorithm, GroupValues, Setting, StepKept, WeightDecay
+from bridge.optimizers.masters import MASTER
+from bridge.optimizers.slots import COLUMN_FIELD, ROW_FIELD, TRACE, FactoredSlot, KeptFor, Slot, TraceSlot
 from bridge.rules.bound_rules import WEIGHT, Scaling
 
-SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
-# Keys of a group that do not change the update: how torch runs it, labels, and what schedulers note there.
-BOOKKEEPING = (
-    *("params", "param_names", "name", "group_name", "step", "foreach", "fused", "capturable", "differentiable"),
-    *SCHEDULER_KEYS,
+# A parameter that is scaled by s has a gradient that is scaled by 1/s.
+_AS_GRADIENT = Scaling(-1)
+_AS_SQUARED_GRADIENT = Scaling(-2)
+
+_FIRST_MOMENT = Slot("exp_avg", "mu", _AS_GRADIENT)
+_SECOND_MOMENT = Slot("exp_avg_sq", "nu", _AS_SQUARED_GRADIENT)
+_BETAS = {"b1": Setting("betas", position=0), "b2": Setting("betas", position=1)}
+_ADAM_SETTINGS = ("betas", "eps", "amsgrad", "bias_correction", "decoupled_weight_decay")
+
+SGD = Algorithm(
+    name="SGD",
+    marks=frozenset({"momentum", "dampening", "nesterov"}),
+    slots=(TraceSlot("momentum_buffer", TRACE, _AS_GRADIENT, switch="momentum"),),
+    settings=("momentum", "dampening", "nesterov"),
+    step=StepKept.NOWHERE,
 )
-_COMMON = ("lr", "weight_decay", "maximize")
 
 
-class Slot(NamedTuple):
-    field: str  # in Optax's state
-    scaling: Scaling
-    switch: str = ""  # the setting that must be on for torch to keep this slot
-    optional: bool = False  # whether torch can step without it, whatever the settings
-
-
-class Setting(NamedTuple):
-    """Where a group has one of Optax's hyperparameters."""
-
-    key: str
-    position: int | None = None  # if the group has a pair
-    sign: int = 1
-    caveat: str = ""
-
-    def read(self, group: Mapping[str, Any]) -> float | None:
-        """The value as Optax has it, if the group has a number there."""
-        value = group.get(self.key)
-        if self.position is not None:
-            value = value[self.position] if isinstance(value, list | tuple) else None
-        return self.sign * value if isinstance(value, int | float) else None
-
-
-@dataclass(frozen=True)
-class Algorithm:
-    """`build(optax, own, g)` gives the transformation, without `maximize` and coupled decay. `own` is the module of our
-    transformations, and `g` has the group's keys as attributes, with `lr` perhaps a schedule, `decoupled` as the
-    weight decay if it is of that kind, and `fresh` if no step was taken."""
-
-    name: str
-    marks: str  # keys that its param_groups have
-    slots: Mapping[str, Slot]
-    build: Callable[[Any, Any, Any], Any]
-    settings: str  # the keys that `build` acts on, besides lr, weight_decay and maximize
-    renamed: Mapping[str, Setting] = field(default_factory=dict)  # by the names that Optax has for them
-    ignored: Callable[[Mapping[str, Any]], list[str]] = lambda group: []  # values that `build` cannot act on
-    has_step: bool = True
-    step_in_group: bool = False
-    always_decoupled: bool = False
-    either_decay: bool = False  # whether a group that does not say may have either kind of weight decay
-    always_asks: bool = False  # whether the kind must be given even for a decay of 0
-    approximate: str = ""
-    count: int | None = None  # what Optax's own count must be, whatever the step
-
-    @property
-    def hyperparameters(self) -> dict[str, Setting]:
-        return {"learning_rate": Setting("lr"), **self.renamed}
-
-    def is_marked(self, group: Mapping[str, Any]) -> bool:
-        return set(self.marks.split()) <= group.keys()
-
-    def unknown(self, group: Mapping[str, Any]) -> list[str]:
-        """The keys of a group that may change the update in a way that we do not know."""
-        known = {*BOOKKEEPING, *_COMMON, *self.settings.split()}
-        return [key for key, value in group.items() if key not in known and value is not None]
-
-    def switched_off(self, group: Mapping[str, Any]) -> list[str]:
-        return [name for name, slot in self.slots.items() if slot.switch and not group.get(slot.switch)]
-
-    def required(self, group: Mapping[str, Any]) -> list[str]:
-        """The slots that torch reads at each step."""
-        off = self.switched_off(group)
-        return [name for name, slot in self.slots.items() if not slot.optional and name not in off]
-
-
-FIRST, SECOND = Scaling(-1), Scaling(-2)
-_MOMENTS = {"exp_avg": Slot("mu", FIRST), "exp_avg_sq": Slot("nu", SECOND)}
-_BETAS = {"b1": Setting("betas", 0), "b2": Setting("betas", 1)}
-_ADAM_SETTINGS = "betas eps amsgrad bias_correction decoupled_weight_decay"
-_ADAGRAD_EPS = "eps was carried over as it is, but optax.adagrad adds it inside the square root, and torch outside."
-_RMSPROP_EPS = (
-    "eps was carried over as it is, which is right only with eps_in_sqrt=False: by default Optax's RMSprop adds it "
-    "inside the square root, and torch outside."
-)
-MASTER = "master_param"
-
-
-def _descend(optax: Any, g: Any, *direction: Any) -> Any:
-    decay = [optax.add_decayed_weights(g.decoupled)] if g.decoupled else []
-    return optax.chain(*direction, *decay, optax.scale_by_learning_rate(g.lr))
-
-
-def _sgd(optax: Any, own: Any, g: Any) -> Any:
-    sgd = optax.sgd(g.lr, g.momentum or None, g.nesterov)
-    if not (g.momentum and g.dampening):
-        return sgd
-    return optax.chain(own.dampen_after_first_step(g.dampening) if g.fresh else optax.scale(1 - g.dampening), sgd)
-
-
-def _adam(optax: Any, own: Any, g: Any) -> Any:
-    if getattr(g, "amsgrad", False):
-        return _descend(optax, g, own.scale_by_amsgrad(*g.betas, g.eps))
-    if not getattr(g, "bias_correction", True):
-        return _descend(optax, g, own.scale_by_uncorrected_adam(*g.betas, g.eps))
-    if g.decoupled is None:
-        return optax.adam(g.lr, *g.betas, g.eps)
-    return optax.adamw(g.lr, *g.betas, g.eps, weight_decay=g.decoupled)
-
-
-def _ignored_by_adam(group: Mapping[str, Any]) -> list[str]:
+def _ignored_by_adam(group: GroupValues) -> list[str]:
     if group.get("amsgrad") and not group.get("bias_correction", True):
         return ["bias_correction=False"]
     return []
 
 
-def _ignored_by_adafactor(group: Mapping[str, Any]) -> list[str]:
+ADAM = Algorithm(
+    name="Adam",
+    marks=frozenset({"betas", "eps", "weight_decay", "amsgrad"}),
+    slots=(
+        _FIRST_MOMENT,
+        _SECOND_MOMENT,
+        Slot("max_exp_avg_sq", "nu_max", _AS_SQUARED_GRADIENT, switch="amsgrad"),
+    ),
+    settings=_ADAM_SETTINGS,
+    structural=("bias_correction",),
+    hyperparameters=_BETAS,
+    ignored=_ignored_by_adam,
+    weight_decay=WeightDecay.EITHER,
+)
+
+FUSED_ADAM = Algorithm(
+    name="FusedAdam",
+    marks=frozenset({"betas", "eps", "weight_decay", "bias_correction"}),
+    slots=(
+        _FIRST_MOMENT,
+        _SECOND_MOMENT,
+        Slot(MASTER, "", WEIGHT, optional=True),  # in JAX it is the parameter itself: see `masters`
+    ),
+    settings=_ADAM_SETTINGS,
+    structural=("bias_correction",),
+    hyperparameters=_BETAS,
+    ignored=_ignored_by_adam,
+    step=StepKept.IN_GROUP,
+    weight_decay=WeightDecay.ALWAYS_ASK,
+)
+
+NADAM = Algorithm(
+    name="NAdam",
+    marks=frozenset({"betas", "eps", "momentum_decay"}),
+    slots=(_FIRST_MOMENT, _SECOND_MOMENT),
+    settings=("betas", "eps", "momentum_decay", "decoupled_weight_decay"),
+    hyperparameters=_BETAS,
+    scalars={"mu_product": 1},
+)
+
+RADAM = Algorithm(
+    name="RAdam",
+    marks=frozenset({"betas", "eps", "decoupled_weight_decay", "foreach", "differentiable"}),
+    slots=(_FIRST_MOMENT, _SECOND_MOMENT),
+    settings=("betas", "eps", "decoupled_weight_decay"),
+    hyperparameters=_BETAS,
+)
+
+ADAMAX = Algorithm(
+    name="Adamax",
+    marks=frozenset({"betas", "eps", "weight_decay", "foreach", "differentiable"}),
+    slots=(_FIRST_MOMENT, Slot("exp_inf", "nu", Scaling(-1, magnitude=True))),
+    settings=("betas", "eps"),
+    hyperparameters=_BETAS,
+)
+
+_RMSPROP_EPS = (
+    "eps was carried over as it is, which is right only with eps_in_sqrt=False: by default Optax's RMSprop adds it "
+    "inside the square root, and torch outside."
+)
+RMSPROP = Algorithm(
+    name="RMSprop",
+    marks=frozenset({"alpha", "eps", "momentum", "centered"}),
+    slots=(
+        Slot("square_avg", "nu", _AS_SQUARED_GRADIENT),
+        Slot("grad_avg", "mu", _AS_GRADIENT, switch="centered"),
+        TraceSlot("momentum_buffer", TRACE, Scaling(0), switch="momentum"),
+    ),
+    settings=("alpha", "eps", "momentum", "centered", "decoupled_weight_decay"),
+    hyperparameters={"decay": Setting("alpha"), "eps": Setting("eps", caveat=_RMSPROP_EPS)},
+)
+
+_ADAGRAD_EPS = "eps was carried over as it is, but optax.adagrad adds it inside the square root, and torch outside."
+ADAGRAD = Algorithm(
+    name="Adagrad",
+    marks=frozenset({"lr_decay", "eps", "initial_accumulator_value"}),
+    slots=(Slot("sum", "sum_of_squares", _AS_SQUARED_GRADIENT),),
+    settings=("lr_decay", "eps", "initial_accumulator_value", "decoupled_weight_decay"),
+    hyperparameters={"eps": Setting("eps", caveat=_ADAGRAD_EPS)},
+)
+
+ADADELTA = Algorithm(
+    name="Adadelta",
+    marks=frozenset({"rho", "eps"}),
+    slots=(
+        Slot("square_avg", "e_g", _AS_SQUARED_GRADIENT),
+        Slot("acc_delta", "e_x", Scaling(2)),
+    ),
+    settings=("rho", "eps"),
+)
+
+RPROP = Algorithm(
+    name="Rprop",
+    marks=frozenset({"etas", "step_sizes"}),
+    slots=(
+        Slot("prev", "prev", _AS_GRADIENT),
+        Slot("step_size", "step_size", Scaling(1, magnitude=True), starts_at_rate=True),
+    ),
+    settings=("etas", "step_sizes"),
+)
+
+
+def _ignored_by_adafactor(group: GroupValues) -> list[str]:
     smallest = group["eps"][0]
     return [] if smallest is None else [f"eps[0]={smallest}"]
 
 
-def _rmsprop(optax: Any, own: Any, g: Any) -> Any:
-    # optax.rmsprop would put the learning rate inside the momentum, which differs under a schedule.
-    scale = (optax.scale_by_stddev if g.centered else optax.scale_by_rms)(g.alpha, g.eps, eps_in_sqrt=False)
-    momentum = [optax.trace(g.momentum)] if g.momentum else []
-    return own.counted(_descend(optax, g, scale, *momentum))
+ADAFACTOR = Algorithm(
+    name="Adafactor",
+    marks=frozenset({"beta2_decay", "eps", "d"}),
+    slots=(
+        Slot("variance", "v", _AS_SQUARED_GRADIENT, optional=True, kept_for=KeptFor.VECTORS),
+        FactoredSlot("row_var", ROW_FIELD, _AS_SQUARED_GRADIENT, averaged_axis=1),
+        FactoredSlot("col_var", COLUMN_FIELD, _AS_SQUARED_GRADIENT, averaged_axis=0),
+    ),
+    settings=("beta2_decay", "eps", "d"),
+    hyperparameters={"decay_rate": Setting("beta2_decay", sign=-1), "clipping_threshold": Setting("d")},
+    ignored=_ignored_by_adafactor,
+    weight_decay=WeightDecay.ALWAYS_DECOUPLED,
+    approximate="Optax has no counterpart of torch's eps1 clamp, which matters for very small gradients",
+)
 
-
-def _muon(optax: Any, own: Any, g: Any) -> Any:
-    rms = 0.2 if g.adjust_lr_fn == "match_rms_adamw" else None
-    settings = {"nesterov": g.nesterov, "weight_decay": g.decoupled, "consistent_rms": rms}
-    return optax.contrib.muon(g.lr, tuple(g.ns_coefficients), g.ns_steps, g.momentum, g.eps, **settings)
-
+MUON = Algorithm(
+    name="Muon",
+    marks=frozenset({"momentum", "ns_coefficients", "ns_steps"}),
+    slots=(Slot("momentum_buffer", "mu", _AS_GRADIENT),),
+    settings=("momentum", "nesterov", "ns_coefficients", "ns_steps", "eps", "adjust_lr_fn"),
+    hyperparameters={"beta": Setting("momentum")},
+    constants={"ns_coeffs": "ns_coefficients"},
+    step=StepKept.NOWHERE,
+    fixed_count=10**6,
+    weight_decay=WeightDecay.ALWAYS_DECOUPLED,
+    approximate="torch orthogonalises in bfloat16; a count of a million turns off Optax's bias correction",
+)
 
 # The first entry that fits is taken, so an entry comes before any whose marks are a subset of its own.
-ALGORITHMS = [
-    Algorithm(
-        "SGD",
-        "momentum dampening nesterov",
-        {"momentum_buffer": Slot("trace", FIRST, "momentum")},
-        _sgd,
-        "momentum dampening nesterov",
-        has_step=False,
-    ),
-    Algorithm(
-        "Adam",
-        "betas eps weight_decay amsgrad",
-        _MOMENTS | {"max_exp_avg_sq": Slot("nu_max", SECOND, "amsgrad")},
-        _adam,
-        _ADAM_SETTINGS,
-        _BETAS,
-        _ignored_by_adam,
-        either_decay=True,
-    ),
-    Algorithm(
-        "FusedAdam",
-        "betas eps weight_decay bias_correction",
-        _MOMENTS | {MASTER: Slot("", WEIGHT, optional=True)},
-        _adam,
-        _ADAM_SETTINGS,
-        _BETAS,
-        _ignored_by_adam,
-        step_in_group=True,
-        either_decay=True,
-        always_asks=True,
-    ),
-    Algorithm(
-        "NAdam",
-        "betas eps momentum_decay",
-        _MOMENTS,
-        lambda optax, own, g: _descend(optax, g, own.scale_by_nadam(*g.betas, g.eps, g.momentum_decay, g.scalars)),
-        "betas eps momentum_decay decoupled_weight_decay",
-        _BETAS,
-    ),
-    Algorithm(
-        "RAdam",
-        "betas eps decoupled_weight_decay foreach differentiable",
-        _MOMENTS,
-        lambda optax, own, g: _descend(optax, g, own.scale_by_radam(*g.betas, g.eps)),
-        "betas eps decoupled_weight_decay",
-        _BETAS,
-    ),
-    Algorithm(
-        "Adamax",
-        "betas eps weight_decay foreach differentiable",
-        {"exp_avg": Slot("mu", FIRST), "exp_inf": Slot("nu", Scaling(-1, magnitude=True))},
-        lambda optax, own, g: optax.adamax(g.lr, *g.betas, g.eps),
-        "betas eps",
-        _BETAS,
-    ),
-    Algorithm(
-        "RMSprop",
-        "alpha eps momentum centered",
-        {
-            "square_avg": Slot("nu", SECOND),
-            "grad_avg": Slot("mu", FIRST, "centered"),
-            "momentum_buffer": Slot("trace", Scaling(0), "momentum"),
-        },
-        _rmsprop,
-        "alpha eps momentum centered decoupled_weight_decay",
-        {"decay": Setting("alpha"), "eps": Setting("eps", caveat=_RMSPROP_EPS)},
-    ),
-    Algorithm(
-        "Adagrad",
-        "lr_decay eps initial_accumulator_value",
-        {"sum": Slot("sum_of_squares", SECOND)},
-        lambda optax, own, g: _descend(optax, g, own.scale_by_adagrad(g.initial_accumulator_value, g.eps, g.lr_decay)),
-        "lr_decay eps initial_accumulator_value decoupled_weight_decay",
-        {"eps": Setting("eps", caveat=_ADAGRAD_EPS)},
-    ),
-    Algorithm(
-        "Adadelta",
-        "rho eps",
-        {"square_avg": Slot("e_g", SECOND), "acc_delta": Slot("e_x", Scaling(2))},
-        lambda optax, own, g: own.counted(optax.adadelta(g.lr, g.rho, g.eps)),
-        "rho eps",
-    ),
-    Algorithm(
-        "Rprop",
-        "etas step_sizes",
-        {"prev": Slot("prev", FIRST), "step_size": Slot("step_size", Scaling(1, magnitude=True))},
-        lambda optax, own, g: own.rprop(g.base_lr, *g.etas, *g.step_sizes),
-        "etas step_sizes",
-    ),
-    Algorithm(
-        "Adafactor",
-        "beta2_decay eps d",
-        {
-            "variance": Slot("v", SECOND, optional=True),
-            "row_var": Slot("v_row", SECOND, optional=True),
-            "col_var": Slot("v_col", SECOND, optional=True),
-        },
-        lambda optax, own, g: own.adafactor(g.lr, g.beta2_decay, g.eps[1], g.d, g.decoupled),
-        "beta2_decay eps d",
-        {"decay_rate": Setting("beta2_decay", sign=-1), "clipping_threshold": Setting("d")},
-        _ignored_by_adafactor,
-        always_decoupled=True,
-        approximate="Optax has no counterpart of torch's eps1 clamp, which matters for very small gradients",
-    ),
-    Algorithm(
-        "Muon",
-        "momentum ns_coefficients ns_steps",
-        {"momentum_buffer": Slot("mu", FIRST)},
-        _muon,
-        "momentum nesterov ns_coefficients ns_steps eps adjust_lr_fn",
-        {"beta": Setting("momentum")},
-        has_step=False,
-        always_decoupled=True,
-        approximate="torch orthogonalises in bfloat16; a count of a million turns off Optax's bias correction",
-        count=10**6,
-    ),
-]
-SCALARS = ("step", "mu_product")
-FIELDS = {slot.field for algorithm in ALGORITHMS for slot in algorithm.slots.values() if slot.field}
-_REASONS = {
+ALGORITHMS = (SGD, ADAM, FUSED_ADAM, NADAM, RADAM, ADAMAX, RMSPROP, ADAGRAD, ADADELTA, RPROP, ADAFACTOR, MUON)
+
+# Why some other optimizers are refused, by a key that only their groups have.
+_REFUSED = {
     "lambd": "ASGD's running average has no place in Optax",
     "history_size": "LBFGS keeps one history across all parameters",
     "max_grad_norm": "LAMB is not in the table of optimizers",
 }
 
+# What the entries have between them, for reading a state whose algorithm is not known yet.
+SLOT_KEYS = {slot.key for algorithm in ALGORITHMS for slot in algorithm.slots}
+FIELDS = {slot.field for algorithm in ALGORITHMS for slot in algorithm.slots if slot.field}
+SHARED_SCALARS = {name: start for algorithm in ALGORITHMS for name, start in algorithm.scalars.items()}
+SCALARS = ("step", *SHARED_SCALARS)  # the numbers among a parameter's state in torch
+CONSTANTS = {field: key for algorithm in ALGORITHMS for field, key in algorithm.constants.items()}
+# A count that stands beside one of these fields does not count steps.
+BESIDE_A_FIXED_COUNT = {field for algorithm in ALGORITHMS if algorithm.fixed_count for field in algorithm.constants}
 
-def identify(group: Mapping[str, Any] | None, slots: Collection[str]) -> Algorithm:
-    """The algorithm of a parameter with these slots, in this group. With no group, the slots alone must tell."""
-    reason = next((reason for key, reason in _REASONS.items() if key in (group or ())), None)
-    for algorithm in () if reason else ALGORITHMS:
-        marked = group is None or algorithm.is_marked(group)
-        if marked and set(slots) <= {*algorithm.slots, *SCALARS}:
+
+def identify(group: GroupValues | None, slots: Collection[str]) -> Algorithm:
+    """The algorithm of a parameter with these slots, in this group. With no group, the slots alone must tell.
+
+    Raises:
+        BridgeError: If no entry fits.
+    """
+    settings = group or {}
+    for key, reason in _REFUSED.items():
+        if key in settings:
+            raise BridgeError(f"It cannot go to or from Optax: {reason}.")
+    for algorithm in ALGORITHMS:
+        is_marked = group is None or algorithm.is_marked(group)
+        if is_marked and has_room_for(algorithm, slots):
             return algorithm
-    reason = reason or f"no known optimizer has the slots {sorted(slots)} and the settings {sorted(group or ())}"
+    reason = f"no known optimizer has the slots {sorted(slots)} and the settings {sorted(settings)}"
     raise BridgeError(f"It cannot go to or from Optax: {reason}.")
 
 
-def scaling_of(group: Mapping[str, Any] | None, slots: Collection[str], slot: str) -> Scaling | None:
+def has_room_for(algorithm: Algorithm, slots: Collection[str]) -> bool:
+    """Whether each of these keys is one of the algorithm's slots, or a scalar such as the step."""
+    return all(key in algorithm.slot_keys or key in SCALARS for key in slots)
+
+
+def scaling_of(group: GroupValues | None, slots: Collection[str], key: str) -> Scaling | None:
+    """How the slot under `key` follows a rule's scale, or None if the optimizer or the slot is not known."""
     try:
-        return identify(group, slots).slots[slot].scaling
-    except (BridgeError, KeyError):
+        algorithm = identify(group, slots)
+    except BridgeError:
         return None
+    for slot in algorithm.slots:
+        if slot.key == key:
+            return slot.scaling
+    return None

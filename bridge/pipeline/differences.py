@@ -14,11 +14,11 @@ from bridge.core.dtypes import bits
 from bridge.core.errors import BridgeError
 from bridge.core.meter import Meter
 from bridge.core.ranks import Ranks
+from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import dotted, flatten, is_empty
 from bridge.core.values import Refused
 from bridge.formats.codec import same_value
-from bridge.planning.builder import number
 from bridge.types import ProgressCallback
 
 Pairs = Mapping[str, tuple[LazyTensor, LazyTensor]]

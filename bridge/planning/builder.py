@@ -10,6 +10,7 @@ from bridge.core.elementwise import Cast, cast
 from bridge.core.errors import BridgeError, Problems
 from bridge.core.remedies import excluding, option
 from bridge.core.roles import Role
+from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor, NumpyTensor, roots
 from bridge.core.text import folded_lines
 from bridge.core.tree import KeyPath, children, dotted, is_empty
@@ -19,17 +20,6 @@ from bridge.rules.statements import Keep, Skip
 
 _NUMBERS = (bool, int, float, np.generic)
 _PROBED_BYTES = 4096
-
-
-def number(leaf: Any) -> Any:
-    """The Python number in a plain number or a tensor of one element, or None. This reads the tensor."""
-    if isinstance(leaf, LazyTensor):
-        if leaf.box.size != 1 or leaf.abstract:
-            return None
-        return leaf.load().item()
-    if isinstance(leaf, np.generic):
-        return leaf.item()
-    return leaf if isinstance(leaf, _NUMBERS) else None
 
 
 def has_value(leaf: Any) -> bool:

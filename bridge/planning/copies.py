@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from bridge.core.box import Shape
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import KeyPath, dotted
+from bridge.optimizers.torch_form import TorchState
 from bridge.planning import weights
 from bridge.planning.context import PlanContext
-from bridge.planning.optimizer.torch_form import TorchState
 from bridge.planning.sections import StateSections, template_shapes
 from bridge.rules.bound_rules import BoundRule
 

@@ -5,13 +5,12 @@ from typing import Any
 
 from bridge.core.box import Shape
 from bridge.core.tensor import LazyTensor
-from bridge.optimizers.algorithms import ALGORITHMS, FIELDS
+from bridge.optimizers.algorithms import FIELDS, SLOT_KEYS
 
 Steps = tuple[str, ...]
 
-_TORCH_SLOTS = {slot for algorithm in ALGORITHMS for slot in algorithm.slots}
 _ALSO_IN_MODELS = {"sum", "prev", "variance", "step_size"}
-_ONLY_IN_OPTIMIZERS = (_TORCH_SLOTS - _ALSO_IN_MODELS) | {"opt_state", "inner_opt_state", "acc_grads", "param_groups"}
+_ONLY_IN_OPTIMIZERS = (SLOT_KEYS - _ALSO_IN_MODELS) | {"opt_state", "inner_opt_state", "acc_grads", "param_groups"}
 _BESIDE_A_COUNT = FIELDS | {"count", "ema"}
 
 
@@ -48,7 +47,7 @@ class _Tree:
         scalars = {key for key in leaves if not self.shapes.get((*node, key))}
         if "param_groups" in keys:
             return keys & {"state", "param_groups"}
-        has_slots = bool(leaves & _ONLY_IN_OPTIMIZERS) or leaves - {"step"} <= _TORCH_SLOTS
+        has_slots = bool(leaves & _ONLY_IN_OPTIMIZERS) or leaves - {"step"} <= SLOT_KEYS
         if "step" in scalars and (has_slots or "state" in node[:-1]):
             return leaves
         if self._is_optax_state(node, scalars):

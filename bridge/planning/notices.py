@@ -7,7 +7,7 @@ from bridge.core import dtypes
 from bridge.core.remedies import option
 from bridge.core.text import folded_lines, listed
 from bridge.core.tree import KeyPath
-from bridge.optimizers.algorithms import BOOKKEEPING
+from bridge.optimizers.algorithm import BOOKKEEPING
 from bridge.planning import exclusions
 from bridge.planning.context import PlanContext
 from bridge.planning.rows import Status

@@ -7,9 +7,9 @@ from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import Index, KeyPath, branch, children, dotted, is_empty, rebuild
 from bridge.core.values import Refused
+from bridge.optimizers import optax_form
 from bridge.planning.builder import has_value
 from bridge.planning.context import MappedTensor, PlanContext
-from bridge.planning.optimizer import optax_form
 from bridge.planning.optimizer.new_settings import new_setting
 from bridge.planning.sections import Framework, StateSections, is_under
 from bridge.rules.statements import Keep, Skip

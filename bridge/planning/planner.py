@@ -19,13 +19,14 @@ import numpy as np
 from bridge.core.remedies import excluding
 from bridge.core.tensor import AbstractTensor
 from bridge.core.tree import Index, KeyPath, dotted, flatten, nest
+from bridge.optimizers import torch_form
+from bridge.optimizers.torch_form import TorchState
 from bridge.planning import copies, exclusions, notices, passthrough, weights
 from bridge.planning.casts import Roles
 from bridge.planning.context import PlanContext
-from bridge.planning.optimizer import optax_form, pairing, required, torch_form, torch_to_torch
+from bridge.planning.optimizer import pairing, required, torch_to_torch
 from bridge.planning.optimizer.optax_to_torch import FromOptax
-from bridge.planning.optimizer.torch_form import TorchState
-from bridge.planning.optimizer.torch_to_optax import ToOptax
+from bridge.planning.optimizer.torch_to_optax import ToOptax, with_stateless_optimizer
 from bridge.planning.request import Request
 from bridge.planning.result import Planned, assemble
 from bridge.planning.sections import Framework, StateSections
@@ -138,7 +139,7 @@ def _readings(tree: Any, request: Request) -> Iterator[PlanContext]:
 
 def _by_sections(source: StateSections, target: StateSections | None, request: Request) -> PlanContext:
     if target and source.framework is Framework.TORCH and _has_stateless_optimizer(source):
-        target = optax_form.with_stateless_optimizer(target)
+        target = with_stateless_optimizer(target)
     return PlanContext(source, target, request)
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from bridge.core.box import Shape
 from bridge.core.errors import Problems
+from bridge.optimizers.torch_form import TorchState
 from bridge.planning import weights
 from bridge.planning.context import PlanContext
-from bridge.planning.optimizer.torch_form import TorchState
-from bridge.planning.optimizer.torch_to_torch import mover_from
+from bridge.planning.optimizer.mover import SlotMover
 from bridge.planning.request import Request
 from bridge.planning.sections import StateSections, template_shapes
 
@@ -55,7 +55,7 @@ def preview_parameters(
     for target in (*targets, None):
         context = PlanContext(source, target, request)
         weights.bind_model(context, state)
-        owners = mover_from(context, state, {}).owners
+        owners = SlotMover.from_torch_state(context, state, {}).owners
         if not context.builder.problems:
             break
     names = [name for rule in context.model_rules for name in rule.targets.values()]

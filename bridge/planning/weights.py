@@ -10,9 +10,9 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines
 from bridge.core.tree import KeyPath, dotted
 from bridge.optimizers import masters
-from bridge.optimizers.algorithms import MASTER
+from bridge.optimizers.masters import MASTER
+from bridge.optimizers.torch_form import TorchState
 from bridge.planning.context import MappedTensor, PlanContext
-from bridge.planning.optimizer.torch_form import TorchState
 from bridge.planning.rows import Status
 from bridge.planning.sections import StateSections, root_and_prefix, template_shapes
 from bridge.rules.statements import Rule, Tie, of_kind

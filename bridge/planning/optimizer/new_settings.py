@@ -1,7 +1,7 @@
 """What a scheduler has noted in the source's groups, such as `initial_lr`, and a fresh optimizer's groups lack."""
 
 from bridge.core.tree import KeyPath
-from bridge.optimizers.algorithms import SCHEDULER_KEYS
+from bridge.optimizers.algorithm import SCHEDULER_KEYS
 from bridge.planning.context import PlanContext
 
 _KEYS = (*SCHEDULER_KEYS, "base_momentum", "max_momentum")

@@ -4,6 +4,6 @@ from bridge.planning.context import PlanContext
 
 
 def add_note(context: PlanContext, note: str) -> None:
-    """The way back reads a state as the way there did, and that has given the warning already."""
+    """Warn, unless the plan undoes a conversion, which read the state in the same way and has warned already."""
     if not context.request.undoing:
         context.builder.warn(note)

@@ -11,9 +11,9 @@ from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
 from bridge.core.tree import KeyPath, branch, dotted, flatten, is_empty
+from bridge.optimizers import torch_form
+from bridge.optimizers.torch_form import MEMBERSHIP, Group, TorchState, unwrapped
 from bridge.planning.context import MappedTensor, PlanContext
-from bridge.planning.optimizer import torch_form
-from bridge.planning.optimizer.torch_form import MEMBERSHIP, Group, TorchState, unwrapped
 from bridge.planning.rows import Status
 from bridge.planning.sections import StateSections
 from bridge.rules.statements import Keep

@@ -1,114 +1,133 @@
 """Brings what torch keeps beside its optimizer up to Optax's count: learning rates, schedulers and counters."""
 
-import bisect
 import math
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import option
-from bridge.core.tree import Index, KeyPath, branch
-from bridge.planning.builder import number
+from bridge.core.scalars import number
+from bridge.core.tree import KeyPath, branch
+from bridge.optimizers import schedulers
+from bridge.optimizers.torch_form import TorchState
 from bridge.planning.context import PlanContext
-from bridge.planning.optimizer.torch_form import TorchState
+
+_FROM_COUNT = "from Optax's count"
 
 
 def advance(
     context: PlanContext, template: TorchState, count: int | None, scheduled: bool, injected: Collection[float]
 ) -> None:
-    """`scheduled` says that Optax ran a schedule, and `injected` has the rates that its state holds."""
-    target, builder = context.target, context.builder
-    assert target
-    outside = [path for path in target.leaves if not target.in_optimizer(path) and path]
-    epochs = [path for path in outside if path[-1] == "last_epoch" and "_schedulers" not in path]
-    counters = [path for path in outside if path[-1] in ("step", "global_step")]
-    steps = [step for name in template.parameters if (step := template.scalar(name)) is not None]
-    steps = steps or [step for path in (*epochs, *counters) if (step := number(target.leaves[path])) is not None]
-    before = int(max(steps)) if steps else 0 if template.fresh else None
-    moved = count is not None and count != before
+    """Plan like's rates, schedulers and counters for the step `count`.
 
-    def put(path: KeyPath, value: Any, note: str) -> None:
-        if path in target.leaves and not context.skip_or_keep_for(target, [target.name(path)]):
-            builder.derive(path, value, note)
+    Args:
+        context: The plan.
+        template: The optimizer in `like`. Its groups get the rates that the user gave.
+        count: How many steps Optax has taken, if its state shows that.
+        scheduled: Whether Optax ran a schedule.
+        injected: The learning rates that Optax's state holds.
 
-    def put_rate(path: KeyPath, rate: float) -> None:
-        put(path, rate, "from lr")
-        if path in builder.values:
-            context.record_lr_used()
+    Raises:
+        BridgeError: If like's rate is stale and the user gave none, or if a scheduler does not count steps.
+    """
+    run = _TorchRun(context, template)
+    has_moved = count is not None and count != run.step
+    if context.request.lr is not None:
+        run.set_rates(schedulers.rates_at(context.request.lr, count, len(template.groups)))
+    elif has_moved and (scheduled or run.has_scheduler):
+        raise BridgeError(
+            f"a schedule was running and the count has moved from {run.step} to {count}, so the stored rate is "
+            f"stale. Pass {option('lr')} with the rate for step {count}."
+        )
+    elif not scheduled:
+        _check_injected_rates(template, injected)
+    if has_moved and count is not None:
+        run.set_counters(count)
+        run.set_schedulers(count)
 
-    rates = _rates(context.request.lr, count, len(template.groups))
+
+def _check_injected_rates(template: TorchState, injected: Collection[float]) -> None:
     stored = [group.values.get("lr") for group in template.groups]
-    if rates is None:
-        if moved and (scheduled or epochs or any("initial_lr" in group.values for group in template.groups)):
-            raise BridgeError(
-                f"a schedule was running and the count has moved from {before} to {count}, so the stored rate is "
-                f"stale. Pass {option('lr')} with the rate for step {count}."
+    for rate in injected:
+        if not any(math.isclose(rate, other or 0, rel_tol=1e-6) for other in stored):
+            raise BridgeError(f"Optax's state has the rate {rate:g}, and like has {stored}. Pass {option('lr')}.")
+
+
+class _TorchRun:
+    """The entries of `like` that follow the step.
+
+    Attributes:
+        step: The step at which `like` stands, if it shows that.
+    """
+
+    def __init__(self, context: PlanContext, template: TorchState) -> None:
+        assert context.target
+        self._context = context
+        self._target = target = context.target
+        self._groups = template.groups
+        self._outside = [path for path in target.leaves if path and not target.in_optimizer(path)]
+        self._epochs = [path for path in self._outside if schedulers.is_epoch(path)]
+        self._counters = [path for path in self._outside if path[-1] in ("step", "global_step")]
+        self.step = self._find_step(template)
+
+    def _find_step(self, template: TorchState) -> int | None:
+        steps = template.steps()
+        if not steps:
+            values = [number(self._target.leaves[path]) for path in (*self._epochs, *self._counters)]
+            steps = [step for step in values if step is not None]
+        if steps:
+            return int(max(steps))
+        return 0 if template.fresh else None
+
+    @property
+    def has_scheduler(self) -> bool:
+        """Whether `like` has a scheduler, or groups that one has marked."""
+        return bool(self._epochs) or any("initial_lr" in group.values for group in self._groups)
+
+    def set_rates(self, rates: Sequence[float]) -> None:
+        """Give each group its rate, in the optimizer and in its schedulers."""
+        for group, rate in zip(self._groups, rates, strict=True):
+            group.values["lr"] = rate
+            for path in group.paths.get("lr", ()):
+                self._put_rate(path, rate)
+        initial_rates = {group.values.get("initial_lr") for group in self._groups}
+        if len(set(rates)) == 1 and len(initial_rates) > 1:
+            self._context.builder.warn(
+                "The groups began with different learning rates, and lr gives them all the same."
             )
-        for rate in () if scheduled else injected:
-            if not any(math.isclose(rate, other or 0, rel_tol=1e-6) for other in stored):
-                raise BridgeError(f"Optax's state has the rate {rate:g}, and like has {stored}. Pass {option('lr')}.")
-    for group, rate in zip(template.groups, rates or (), strict=False):
-        group.values["lr"] = rate
-        for path in group.paths.get("lr", ()):
-            put_rate(path, rate)
-    if rates and len(set(rates)) == 1 and len({group.values.get("initial_lr") for group in template.groups}) > 1:
-        builder.warn("The groups began with different learning rates, and lr gives them all the same.")
+        for path in self._outside:
+            if rates and schedulers.is_last_rate(path) and path[-1] < len(rates):
+                self._put_rate(path, rates[path[-1]])
 
-    for path in outside:
-        if rates and path[-2:-1] == ("_last_lr",) and path[-1] < len(rates):
-            put_rate(path, rates[path[-1]])
-    if not moved or count is None:
-        return
-    for path in (path for group in template.groups for path in group.paths.get("step", ())):
-        put(path, count, "from Optax's count")
-    for path in counters:
-        if number(target.leaves[path]) == before:
-            put(path, count, "from Optax's count")
-    schedulers = [path[:-1] for path in epochs]
-    schedulers += {path[: path.index("_schedulers")] for path in outside if "_schedulers" in path} - set(schedulers)
-    for root in schedulers:
-        scheduler = branch(target.tree, root)
-        if number(scheduler.get("last_epoch", before)) != before and not context.skip_or_keep_for(
-            target, [target.name(root)]
-        ):
-            raise BridgeError(
-                f"{target.name(root)} was at {scheduler['last_epoch']} when the optimizer was at step {before}, so it "
-                "does not count steps. Keep it, and set it yourself."
-            )
-        for path, value in _scheduler_at(scheduler, root, count).items():
-            put(path, value, "from Optax's count")
+    def set_counters(self, count: int) -> None:
+        """Move the groups' own steps, and the trainer's counters that stood at the optimizer's step."""
+        for group in self._groups:
+            for path in group.paths.get("step", ()):
+                self._put(path, count, _FROM_COUNT)
+        for path in self._counters:
+            if number(self._target.leaves[path]) == self.step:
+                self._put(path, count, _FROM_COUNT)
 
+    def set_schedulers(self, count: int) -> None:
+        """Move each scheduler to `count`."""
+        for root in schedulers.roots_among(self._outside):
+            scheduler = branch(self._target.tree, root)
+            epoch = scheduler.get(schedulers.EPOCH, self.step)
+            if number(epoch) != self.step and not self._is_left_alone(root):
+                raise BridgeError(
+                    f"{self._target.name(root)} was at {epoch} when the optimizer was at step {self.step}, so it "
+                    "does not count steps. Keep it, and set it yourself."
+                )
+            for path, value in schedulers.state_at(scheduler, root, count).items():
+                self._put(path, value, _FROM_COUNT)
 
-def _scheduler_at(scheduler: Mapping[str, Any], root: KeyPath, count: int) -> dict[KeyPath, int]:
-    values = {(*root, "last_epoch"): count}
-    if "_milestones" not in scheduler:
-        values[(*root, "_step_count")] = count + 1
-    if scheduler.get("T_0"):  # CosineAnnealingWarmRestarts
-        current, period = count, scheduler["T_0"]
-        while current >= period:
-            current, period = current - period, period * scheduler["T_mult"]
-        values |= {(*root, "T_cur"): current, (*root, "T_i"): period}
-    starts = [0, *scheduler.get("_milestones", ())]
-    for position, inner in enumerate(scheduler.get("_schedulers", ())):
-        if len(starts) == 1:  # a ChainedScheduler steps them all
-            values |= _scheduler_at(inner, (*root, "_schedulers", Index(position)), count)
-        elif position == bisect.bisect_right(starts, count) - 1:  # a SequentialLR restarts each at its milestone
-            values |= _scheduler_at(inner, (*root, "_schedulers", Index(position)), count - starts[position])
-    return values
+    def _is_left_alone(self, path: KeyPath) -> bool:
+        return self._context.skip_or_keep_for(self._target, [self._target.name(path)]) is not None
 
+    def _put(self, path: KeyPath, value: float, note: str) -> None:
+        if path in self._target.leaves and not self._is_left_alone(path):
+            self._context.builder.derive(path, value, note)
 
-def _rates(lr: Any, count: int | None, groups: int) -> list[float] | None:
-    """One rate for each group, from a number, a list, or a function of the step."""
-    if lr is None:
-        return None
-
-    def evaluate(rate: Any) -> Any:
-        if callable(rate) and count is None:
-            raise BridgeError("lr is a function of the step, but this Optax state has no count. Give a number.")
-        return rate(count) if callable(rate) else rate
-
-    given = evaluate(lr)
-    rates = [float(evaluate(rate)) for rate in given] if isinstance(given, list | tuple) else [float(given)]
-    if len(rates) not in (1, groups) or not all(0 <= rate < math.inf for rate in rates):
-        raise BridgeError(f"lr must be a rate of 0 or more, or one for each of the {groups} groups, not {rates}.")
-    return rates * (groups // len(rates))
+    def _put_rate(self, path: KeyPath, rate: float) -> None:
+        self._put(path, rate, "from lr")
+        if path in self._context.builder.values:
+            self._context.record_lr_used()

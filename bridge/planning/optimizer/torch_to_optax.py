@@ -1,244 +1,335 @@
 """Fills an Optax template from torch's optimizer state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from bridge.core.elementwise import Computed, widened
 from bridge.core.errors import BridgeError, nearest
 from bridge.core.remedies import option
-from bridge.core.tensor import NumpyTensor, filled
-from bridge.core.tree import KeyPath
-from bridge.core.views import UnitAxes
-from bridge.optimizers import factored
-from bridge.optimizers.algorithms import SCALARS, Algorithm
-from bridge.planning.builder import has_value, number
+from bridge.core.scalars import number
+from bridge.core.tensor import LazyTensor, NumpyTensor, filled
+from bridge.core.tree import KeyPath, branch, children
+from bridge.optimizers import hyperparameters, optax_form, schedulers
+from bridge.optimizers.algorithm import Algorithm
+from bridge.optimizers.algorithms import CONSTANTS, SCALARS, SHARED_SCALARS
+from bridge.optimizers.optax_form import ACCUMULATOR, COUNTS, MINI_STEP, OptaxSlot
+from bridge.optimizers.slots import PLACEHOLDER_SHAPE, FactoredSlot, Slot
+from bridge.optimizers.torch_form import TorchState, shared
+from bridge.planning.builder import has_value
 from bridge.planning.context import MappedTensor, PlanContext
-from bridge.planning.optimizer import hyperparameters, optax_form, traces
+from bridge.planning.optimizer.converter import SlotConverter
 from bridge.planning.optimizer.injected_to_optax import FromGroups
+from bridge.planning.optimizer.mover import SlotMover
 from bridge.planning.optimizer.notes import add_note
-from bridge.planning.optimizer.optax_form import ACCUMULATOR, COUNTS, INJECTED, OptaxSlot
-from bridge.planning.optimizer.torch_form import TorchState, shared
-from bridge.planning.optimizer.torch_to_torch import mover_from
 from bridge.planning.rows import Status
+from bridge.planning.sections import StateSections
 
-COUNTERS = ("last_epoch", "global_step", "step")
+_COUNTERS = (schedulers.EPOCH, "global_step", "step")  # what may count steps beside an optimizer, best first
+_BETWEEN_ACCUMULATIONS = "torch's state is between accumulations"
 _NO_STEP = (
     "this optimizer keeps no step. A scheduler's last_epoch gives the count, if it is not excluded. Otherwise put a "
-    '"step" beside the optimizer'
+    '"step" beside the optimizer in the source'
 )
 
 
-class ToOptax:
-    """Plans each slot, count and injected hyperparameter of the Optax state in `like`."""
+def with_stateless_optimizer(side: StateSections) -> StateSections:
+    """`side` with any `nnx.Optimizer` for plain SGD found. NNX leaves out empty states, so only its step shows."""
+    if side.optax is not None or side.torch_optimizers:
+        return side
+    for path in side.leaves:
+        bare = side.bare(path)
+        holder = bare[:-1]
+        if not holder or bare[-1] != "step" or path in side.model.values():
+            continue
+        is_optimizer = path in side.boxed or holder[-1] in ("optim", "optimizer")
+        if is_optimizer and len(children(branch(side.tree, holder)) or ()) == 1:
+            return replace(side, optax=(*holder, "opt_state"))
+    return side
+
+
+class ToOptax(SlotConverter):
+    """Plans each slot, count and injected hyperparameter of the Optax state in `like`, from the source's `state`."""
 
     def __init__(self, context: PlanContext, state: TorchState) -> None:
         assert context.target
-        self.context, self.state, self.builder, self.target = context, state, context.builder, context.target
-        self.template = optax_form.read(self.target)
-        self.fresh = state.fresh
-        shapes = {slot.name: getattr(self.target.leaves[slot.path], "shape", ()) for slot in self.template.slots}
-        self.mover = mover_from(
-            context, state, {name: s for name, s in shapes.items() if name not in self.target.model}
-        )
-        self._moved: dict[tuple[str, str], dict[str, MappedTensor]] = {}
+        self._target = target = context.target
+        self._state = state
+        self._is_fresh = state.fresh  # before the mover takes out what is skipped
         self._algorithms: dict[str, Algorithm] = {}
-        self._traces = traces.Traces(context, self.target, self.template)
-        self._injected = FromGroups(context, state, self.template)
+        template = optax_form.read(target)
+        wanted = {}
+        for slot in template.slots:
+            if slot.name not in target.model:
+                leaf = target.leaves[slot.path]
+                wanted[slot.name] = leaf.shape if isinstance(leaf, LazyTensor) else ()
+        super().__init__(context, SlotMover.from_torch_state(context, state, wanted), target, template)
+        self._injected = FromGroups(context, state, template)
 
     def plan(self) -> None:
-        problems, name_of = self.builder.problems, self.target.name
-        for name in self.state.parameters:
-            try:
-                self._algorithms[name] = self.state.algorithm(name)
-            except BridgeError as error:
-                problems.add("the optimizer", f"{error} Convert it without {option('like')}, to keep torch's shape.")
-        if len(self._algorithms) < len(self.state.parameters):
-            self.builder.mark_used(filter(self.context.source.in_optimizer, self.context.source.leaves))
-            self.builder.close([*filter(self.target.in_optimizer, self.target.leaves), self.template.step or ()])
+        """Fill the Optax state, and account for all of torch's."""
+        if not self._identify_algorithms():
+            self._give_up()
             return
-        scalars = self.template.scalars | ({("step",): self.template.step} if self.template.step else {})
-        for slot in self.template.slots:
-            if not self.context.skip_or_keep_for(self.target, [name_of(slot.path), slot.name]):
-                with problems.about(name_of(slot.path)):
-                    self._slot(slot)
-                self.builder.close([slot.path])
-        for bare, path in scalars.items():
-            if self.context.request.undoing and has_value(self.target.leaves[path]):
-                self.builder.keep(path)
-            elif not self.context.skip_or_keep_for(self.target, [name_of(path)]):
-                with problems.about(name_of(path)):
-                    self._scalar(bare, path)
-                self.builder.close([path])
+        self._fill_slots()
+        self._fill_scalars()
         self._injected.note_the_rest()
-        for path in self.state.tensor_settings():
-            if not self.context.consume_if_skipped(path):
-                self.context.drop(path, Status.STORED)
-        for note in hyperparameters.unknown_notes(self.state):
-            add_note(self.context, note)
-        placed = {owner for owners in self.mover.owners.values() for owner in owners}
-        for name, parameter in self.state.parameters.items():
-            for slot_name, path in parameter.slots.items():
-                if not self.builder.is_used(path):
-                    label = self.context.source.name(path)
-                    if (
-                        slot_name == "step"
-                        or self.builder.is_remembered(path)
-                        or (slot_name in SCALARS and self.context.request.undoing)
-                    ):
-                        self.context.drop(path, Status.STORED, "the counts come from it")
-                    else:
-                        self.builder.mark_used([path])
-                        if name in placed or not problems:  # a parameter with no rule has been reported
-                            problems.add(
-                                label, "like has no slot for it. Build the template with to_optax, or Skip it."
-                            )
+        for path in self._state.tensor_settings():
+            if not self._context.consume_if_skipped(path):
+                self._context.drop(path, Status.STORED)
+        for note in hyperparameters.unknown_notes(self._state):
+            add_note(self._context, note)
+        self._account_for_unused_slots()
 
-    def _slot(self, slot: OptaxSlot) -> None:
-        wanted = self.target.leaves[slot.path]
-        if slot.field == ACCUMULATOR:
-            return self._derive(slot.path, filled(wanted.shape, wanted.dtype), "torch's state is between accumulations")
-        if not (owners := self.mover.owners.get(slot.name)):
-            if self.builder.problems and self.target.model.get(slot.name) not in self.builder.values:
-                return None  # its parameter has been reported
-            near = nearest(slot.name, self.mover.owners)
+    def _identify_algorithms(self) -> bool:
+        """Find each parameter's entry in the table. Returns whether all have one."""
+        for name in self._state.parameters:
+            try:
+                self._algorithms[name] = self._state.algorithm(name)
+            except BridgeError as error:
+                remedy = f"Convert it without {option('like')}, to keep torch's shape."
+                self._builder.problems.add("the optimizer", f"{error} {remedy}")
+        return len(self._algorithms) == len(self._state.parameters)
+
+    def _give_up(self) -> None:
+        """Settle both optimizers, so that their entries are not reported one by one."""
+        source = self._context.source
+        self._builder.mark_used(filter(source.in_optimizer, source.leaves))
+        self._builder.close(filter(self._target.in_optimizer, self._target.leaves))
+        self._builder.close([self._optax.step or ()])
+
+    def _account_for_unused_slots(self) -> None:
+        builder = self._builder
+        placed = {owner for owners in self._mover.owners.values() for owner in owners}
+        for name, parameter in self._state.parameters.items():
+            for key, path in parameter.slots.items():
+                if builder.is_used(path):
+                    continue
+                is_undone_scalar = key in SCALARS and self._context.request.undoing
+                if key == "step" or builder.is_remembered(path) or is_undone_scalar:
+                    self._context.drop(path, Status.STORED, "the counts come from it")
+                    continue
+                builder.mark_used([path])
+                if name in placed or not builder.problems:  # a parameter with no rule has been reported
+                    fault = "like has no slot for it. Build the template with to_optax, or Skip it."
+                    builder.problems.add(self._context.source.name(path), fault)
+
+    # Slots.
+
+    def _source_tensors(self, algorithm: Algorithm, slot: Slot) -> dict[str, LazyTensor]:
+        tensors = {}
+        for name, parameter in self._state.parameters.items():
+            if slot.key in parameter.slots and self._algorithms[name] is algorithm:
+                tensors[name] = self._state.leaves[parameter.slots[slot.key]]
+        return tensors
+
+    def _learning_rate(self, name: str) -> float:
+        rate = self._setting(self._mover.owners[name], "lr")
+        if rate is None:
+            raise BridgeError("it has the learning rate inside it, and the source has no lr. Include its param_groups.")
+        return rate
+
+    def _convert(self, slot: Slot, tensor: LazyTensor, rate: float | None) -> LazyTensor:
+        return slot.to_optax(tensor, rate)
+
+    def _fill_slots(self) -> None:
+        for place in self._optax.slots:
+            label = self._target.name(place.path)
+            if self._context.skip_or_keep_for(self._target, [label, place.name]):
+                continue
+            with self._builder.problems.about(label):
+                self._fill_slot(place)
+            self._builder.close([place.path])
+
+    def _fill_slot(self, place: OptaxSlot) -> None:
+        if place.field == ACCUMULATOR:
+            self._fill_with(place, 0, _BETWEEN_ACCUMULATIONS)
+            return
+        owners = self._mover.owners.get(place.name)
+        if not owners:
+            self._refuse_unowned(place)
+            return
+        algorithm = self._algorithms[owners[0]]
+        slot = algorithm.slot_in(place.field)
+        if slot is None:
+            raise BridgeError(f"{algorithm.name} has no such slot. Build the template with to_optax, or Keep it.")
+        held = self._state.parameters[owners[0]].slots
+        if self._is_fresh:
+            start = self._setting(owners, "lr") if slot.starts_at_rate else 0
+            self._fill_with(place, start, "the optimizer has taken no step")
+        elif held and not slot.is_kept_for(algorithm.kind_with(held)):
+            if self._target.leaves[place.path].shape != PLACEHOLDER_SHAPE:
+                raise BridgeError("torch factors every matrix. Build the template with min_dim_size_to_factor=0.")
+            self._fill_with(place, 0, "a placeholder in Optax")
+        elif held and isinstance(slot, FactoredSlot):
+            self._put_factored(place, algorithm, owners[0])
+        else:
+            self._put_moved(place, algorithm, slot, owners)
+
+    def _fill_with(self, place: OptaxSlot, value: float, note: str) -> None:
+        wanted = self._target.leaves[place.path]
+        self._builder.derive(place.path, filled(wanted.shape, wanted.dtype, value), note)
+
+    def _refuse_unowned(self, place: OptaxSlot) -> None:
+        is_reported = self._builder.problems and self._target.model.get(place.name) not in self._builder.values
+        if not is_reported:
+            near = nearest(place.name, self._mover.owners)
             raise BridgeError(
                 f"the torch optimizer has no parameter for it. Mask it in the template, or Keep it.{near}"
             )
-        algorithm, slots = self._algorithms[owners[0]], self.state.parameters[owners[0]].slots
-        name = next((name for name, known in algorithm.slots.items() if known.field == slot.field), None)
-        if name is None:
-            raise BridgeError(f"{algorithm.name} has no such slot. Build the template with to_optax, or Keep it.")
-        if self.fresh:
-            start = self._setting(owners, "lr") if name == "step_size" else 0
-            return self._derive(slot.path, filled(wanted.shape, wanted.dtype, start), "the optimizer has taken no step")
-        if algorithm.name == "Adafactor" and slots and (name in factored.SLOTS) != ("variance" not in slots):
-            if wanted.shape != (1,):
-                raise BridgeError("torch factors every matrix. Build the template with min_dim_size_to_factor=0.")
-            return self._derive(slot.path, filled((1,), wanted.dtype), "a placeholder in Optax")
-        moved: MappedTensor | None
-        if name in factored.SLOTS and slots:
-            name, moved = self._factor(slot, owners[0])
-        else:
-            moved = self._tensor(name, algorithm, slot)
-        if moved is None:
-            return None
-        if self._traces.has_rate_inside(slot):
-            rate, tensor = self._setting(owners, "lr"), widened(moved.tensor)
-            status = Status.APPROXIMATE if self.template.scheduled else Status.SCALED
-            moved = moved._replace(
-                tensor=Computed([tensor], tensor.dtype, lambda x: x * -rate), status=status, note=traces.NOTE
-            )
-        if algorithm.approximate:
-            moved = moved._replace(status=Status.APPROXIMATE, note=algorithm.approximate)
-        held = [self.state.parameters[owner].slots for owner in moved.sources]
-        return self.context.put(slot.path, moved, [slots[name] for slots in held])
 
-    def _tensor(self, name: str, algorithm: Algorithm, slot: OptaxSlot) -> MappedTensor | None:
-        if (key := (algorithm.name, name)) not in self._moved:
-            tensors = {
-                owner: self.state.leaves[parameter.slots[name]]
-                for owner, parameter in self.state.parameters.items()
-                if name in parameter.slots and self._algorithms[owner] is algorithm
-            }
-            self._moved[key] = self.mover.moved(name, tensors, algorithm.slots[name].scaling)
-        held = [self.state.parameters[owner].slots.get(name) for owner in self.mover.owners[slot.name]]
-        if not any(held):
+    def _put_moved(self, place: OptaxSlot, algorithm: Algorithm, slot: Slot, owners: Sequence[str]) -> None:
+        mapped = self._moved(algorithm, slot, slot.key).get(place.name)
+        sources = self._paths(owners, slot.key)
+        if not sources:
             raise BridgeError(
-                f"{self.mover.owners[slot.name][0]} has no {name}. If it is frozen or unused, mask it in the template, "
+                f"{owners[0]} has no {slot.key}. If it is frozen or unused, mask it in the template, "
                 "as to_optax does, or Keep it."
             )
-        self.builder.mark_used(filter(None, held))
-        return self._moved[key].get(slot.name)  # if it is not there, the reason is among the problems
+        self._builder.mark_used(sources)
+        if mapped is not None:  # otherwise the reason is among the problems
+            self._put(place, algorithm, slot, mapped)
 
-    def _factor(self, slot: OptaxSlot, owner: str) -> tuple[str, MappedTensor]:
-        """Which of torch's two statistics this slot holds, and its value."""
-        slots, move = self.state.parameters[owner].slots, self.mover.move_of(owner)
-        self.builder.mark_used(slots[name] for name in factored.SLOTS)
-        shape = move.target_shapes[slot.name] if move else ()
-        name = next(name for name in factored.SLOTS if factored.field_of(name, move, shape) == slot.field)
-        tensor = self.state.leaves[slots[name]]
-        return name, MappedTensor(UnitAxes(tensor, (tensor.box.size,)), [owner], tensor.dtype)
+    def _put_factored(self, place: OptaxSlot, algorithm: Algorithm, owner: str) -> None:
+        held = self._state.parameters[owner].slots
+        factors = [slot for slot in algorithm.slots if isinstance(slot, FactoredSlot)]
+        self._builder.mark_used(held[slot.key] for slot in factors)
+        rule = self._mover.rule_of(owner)
+        shape = rule.target_shapes[place.name] if rule else ()
+        slot = next(slot for slot in factors if slot.field_for(rule, shape) == place.field)
+        tensor = self._state.leaves[held[slot.key]]
+        self._put(place, algorithm, slot, MappedTensor(tensor, [owner], tensor.dtype))
 
-    def _derive(self, path: KeyPath, value: Any, note: str) -> None:
-        self.builder.derive(path, value, note)
+    def _put(self, place: OptaxSlot, algorithm: Algorithm, slot: Slot, mapped: MappedTensor) -> None:
+        mapped = self._converted(place.name, algorithm, slot, mapped, place)
+        self._context.put(place.path, mapped, self._paths(mapped.sources, slot.key))
 
-    def _owners(self, slots: Iterable[OptaxSlot]) -> list[str]:
-        """The parameters behind these slots. A transformation with none serves the parameters that have none."""
-        found = dict.fromkeys(owner for slot in slots for owner in self.mover.owners.get(slot.name, ()))
-        stateless = [name for name, parameter in self.state.parameters.items() if not parameter.slots]
-        return list(found or stateless or self.state.parameters)
+    def _paths(self, owners: Iterable[str], key: str) -> list[KeyPath]:
+        """Where the source has that slot or scalar, for those of these parameters that have it."""
+        held = [self._state.parameters[owner].slots for owner in owners]
+        return [slots[key] for slots in held if key in slots]
 
     def _setting(self, owners: Iterable[str], key: str) -> Any:
-        values = {owner: (self.state.settings(owner) or {}).get(key) for owner in owners}
+        values = {owner: self._state.settings(owner).get(key) for owner in owners}
         return shared(values, key)
 
-    def steps(self) -> int:
-        """How many steps the optimizer has taken."""
-        if (steps := self._known_steps()) is None:
-            raise BridgeError(f"{_NO_STEP} in the source, or Keep this count.")
-        self.context.record_count(steps)
-        return steps
+    # Counts and other scalars.
 
-    def _known_steps(self) -> int | None:
-        steps = self._recorded_steps()
-        return 0 if steps is None and self.fresh else steps
+    def _fill_scalars(self) -> None:
+        scalars = dict(self._optax.scalars)
+        if self._optax.step:
+            scalars[("step",)] = self._optax.step
+        for bare, path in scalars.items():
+            label = self._target.name(path)
+            if self._context.request.undoing and has_value(self._target.leaves[path]):
+                self._builder.keep(path)
+            elif not self._context.skip_or_keep_for(self._target, [label]):
+                with self._builder.problems.about(label):
+                    self._fill_scalar(bare, path)
+                self._builder.close([path])
 
-    def _recorded_steps(self) -> int | None:
-        steps = [step for name in self.state.parameters if (step := self.state.scalar(name)) is not None]
-        source = self.context.source
-        for counter in () if steps else COUNTERS:  # SGD counts nothing
-            outside = [path for path in source.leaves if path[-1:] == (counter,) and not source.in_optimizer(path)]
-            if steps := [step for path in outside if (step := number(source.leaves[path])) is not None]:
-                break
-        return int(max(steps)) if steps else None
+    def _fill_scalar(self, bare: KeyPath, path: KeyPath) -> None:
+        node, field = bare[:-1], bare[-1]
+        has_slots = any(slot.node == node and slot.field != ACCUMULATOR for slot in self._optax.slots)
+        owners = self._served_by(node)
+        if field == "count" and has_slots and owners:
+            self._fill_own_count(path, owners)
+        elif field in SHARED_SCALARS and has_slots and owners:
+            self._fill_shared_scalar(path, field, owners)
+        elif field == "count" and node in self._optax.masked and not has_slots:
+            self._builder.derive(path, self._recorded_steps() or 0, "no parameter uses it")
+        elif field in (*COUNTS, "step"):
+            self._fill_lone_count(bare, path)
+        elif field == MINI_STEP:
+            self._builder.derive(path, 0, _BETWEEN_ACCUMULATIONS)
+        elif field in CONSTANTS and self._setting(owners, CONSTANTS[field]):
+            values = np.asarray(self._setting(owners, CONSTANTS[field]), self._target.leaves[path].dtype)
+            self._builder.derive(path, NumpyTensor(values), "from param_groups")
+        elif optax_form.is_injected(bare) and owners:
+            self._injected.fill(bare, owners)
+        else:
+            raise BridgeError("torch's optimizer has nothing for it. Build the template with to_optax, or Keep it.")
 
-    def _count(self, bare: KeyPath, path: KeyPath) -> None:
+    def _served_by(self, node: KeyPath) -> list[str]:
+        """The torch parameters that a transformation serves. One with no slots serves the parameters that have none."""
+        owners: list[str] = []
+        for slot in self._optax.scope(node):
+            owners += self._mover.owners.get(slot.name, ())
+        if owners:
+            return list(dict.fromkeys(owners))
+        stateless = [name for name, parameter in self._state.parameters.items() if not parameter.slots]
+        return stateless or list(self._state.parameters)
+
+    def _shared_scalar(self, owners: Iterable[str], key: str) -> Any:
+        """The one value that those of these parameters have which have any."""
+        values = {owner: self._state.scalar(owner, key) for owner in owners}
+        known = {owner: value for owner, value in values.items() if value is not None}
+        return shared(known, key)
+
+    def _fill_own_count(self, path: KeyPath, owners: Sequence[str]) -> None:
+        """A count that stands beside these parameters' slots."""
+        step = self._shared_scalar(owners, "step")
+        count = self._algorithms[owners[0]].fixed_count
+        if count is None and step is None:
+            count = 0 if self._is_fresh else self._steps()
+        elif count is None:
+            count = int(step)
+        self._builder.remember(self._paths(owners, "step"))
+        self._builder.derive(path, count, "from torch's step")
+
+    def _fill_shared_scalar(self, path: KeyPath, key: str, owners: Sequence[str]) -> None:
+        value = self._shared_scalar(owners, key)
+        if value is None:
+            if not self._is_fresh:
+                algorithm = self._algorithms[owners[0]]
+                raise BridgeError(f"{algorithm.name} has no such slot. Build the template with to_optax.")
+            value = SHARED_SCALARS[key]
+        self._builder.remember(self._paths(owners, key))
+        self._builder.derive(path, value, f"from torch's {key}")
+
+    def _fill_lone_count(self, bare: KeyPath, path: KeyPath) -> None:
         """A count that stands beside no slots. Only a schedule's, or one of ours, changes the update."""
-        is_schedule = bare in self.template.schedules
+        label = self._target.name(path)
+        is_schedule = bare in self._optax.schedules
         is_known = self._recorded_steps() is not None
-        if is_known or self.fresh or is_schedule or bare[-1] == "steps":
+        if is_known or self._is_fresh or is_schedule or bare[-1] == "steps":
             if is_schedule and not is_known and not self._would_have_state():
-                add_note(
-                    self.context, f"{self.target.name(path)} starts its schedule at 0, since {_NO_STEP} in the source."
-                )
-            return self._derive(path, self.steps(), "from torch's step")
-        wanted = self.target.leaves[path]
-        start = number(wanted) or 0
+                add_note(self._context, f"{label} starts its schedule at 0, since {_NO_STEP}.")
+            self._builder.derive(path, self._steps(), "from torch's step")
+            return
+        start = number(self._target.leaves[path]) or 0
         if bare[-1] != "count":  # nothing reads the count of inject_hyperparams, but a trainer reads its step
-            add_note(self.context, f"{self.target.name(path)} is left at {start}, since {_NO_STEP} in the source.")
-        return self.builder.derive(path, start, "torch's optimizer keeps no step", Status.KEPT)
+            add_note(self._context, f"{label} is left at {start}, since {_NO_STEP}.")
+        self._builder.derive(path, start, "torch's optimizer keeps no step", Status.KEPT)
 
     def _would_have_state(self) -> bool:
         """Whether a step would have left a sign in torch's state."""
         return any(
-            algorithm.required(self.state.settings(name) or {}) or algorithm.has_step
+            algorithm.counts_steps or algorithm.required(self._state.settings(name))
             for name, algorithm in self._algorithms.items()
         )
 
-    def _scalar(self, bare: KeyPath, path: KeyPath) -> None:
-        field, node = bare[-1], bare[:-1]
-        beside = [slot for slot in self.template.slots if slot.node == node and slot.field != ACCUMULATOR]
-        owners, wanted = self._owners(self.template.scope(node)), self.target.leaves[path]
-        if field in ("count", "mu_product") and beside and owners:
-            algorithm, slot = self._algorithms[owners[0]], "step" if field == "count" else field
-            values = {owner: value for owner in owners if (value := self.state.scalar(owner, slot)) is not None}
-            value = shared(values, slot) if values else int(field == "mu_product") if self.fresh else None
-            if field == "count":
-                value = algorithm.count or (self.steps() if value is None else int(value))
-            elif value is None:
-                raise BridgeError(f"{algorithm.name} has no such slot. Build the template with to_optax.")
-            self.builder.remember(self.state.parameters[owner].slots.get(slot, ()) for owner in owners)
-            return self._derive(path, value, f"from torch's {slot}")
-        if field == "count" and node in self.template.masked and not beside:
-            return self._derive(path, self._known_steps() or 0, "no parameter uses it")
-        if field in (*COUNTS, "step"):
-            return self._count(bare, path)
-        if field == "mini_step":
-            return self._derive(path, 0, "torch's state is between accumulations")
-        if field == "ns_coeffs" and (coefficients := self._setting(owners, "ns_coefficients")):
-            return self._derive(path, NumpyTensor(np.asarray(coefficients, wanted.dtype)), "from param_groups")
-        if node[-1:] == (INJECTED,) and owners:
-            return self._injected.fill(bare, owners)
-        raise BridgeError("torch's optimizer has nothing for it. Build the template with to_optax, or Keep it.")
+    def _steps(self) -> int:
+        """How many steps the optimizer has taken. It is an error if the source does not show that."""
+        steps = self._recorded_steps()
+        if steps is None:
+            if not self._is_fresh:
+                raise BridgeError(f"{_NO_STEP}, or Keep this count.")
+            steps = 0
+        self._context.record_count(steps)
+        return steps
+
+    def _recorded_steps(self) -> int | None:
+        steps = self._state.steps() or self._steps_beside_optimizer()
+        return int(max(steps)) if steps else None
+
+    def _steps_beside_optimizer(self) -> list[float]:
+        source = self._context.source
+        for counter in _COUNTERS:
+            paths = [path for path in source.leaves if path[-1:] == (counter,) and not source.in_optimizer(path)]
+            values = [number(source.leaves[path]) for path in paths]
+            steps = [step for step in values if step is not None]
+            if steps:
+                return steps
+        return []

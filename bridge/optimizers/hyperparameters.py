@@ -1,6 +1,9 @@
-"""The settings in torch's groups, and those that `optax.inject_hyperparams` keeps in Optax's state."""
+"""Pairs the settings in torch's groups with the hyperparameters that `optax.inject_hyperparams` keeps in its state.
 
-from collections.abc import Collection, Mapping
+An injected hyperparameter goes by its bare path, which ends in Optax's name for it.
+"""
+
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Any
 
@@ -9,15 +12,14 @@ import numpy as np
 from bridge.core import dtypes
 from bridge.core.globs import glob_for
 from bridge.core.remedies import option
+from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import KeyPath, dotted
-from bridge.optimizers.algorithms import Algorithm, Setting
-from bridge.planning.optimizer import traces
-from bridge.planning.optimizer.optax_form import PARTITION, OptaxState
-from bridge.planning.optimizer.torch_form import Group, TorchState
+from bridge.optimizers.algorithm import DECAY, Algorithm, GroupValues, Setting, WeightDecay
+from bridge.optimizers.optax_form import PARTITION, OptaxState, injection_of
+from bridge.optimizers.slots import TRACE
+from bridge.optimizers.torch_form import Group, TorchState
 
-DECAY = Setting("weight_decay")
-RATE = Setting("lr")
 # Optax's settings that torch lacks, with the values at which they do nothing.
 NEUTRAL = {"eps_root": 0.0, "initial_scale": 0.0, "decay_offset": 0}
 INITIAL = ("initial_scale", "initial_accumulator_value")  # these act only on a state that has taken no step
@@ -25,11 +27,11 @@ MASK_NOTE = (
     "Some of torch's groups have no weight_decay, and Optax's state has one weight_decay for all. It was paired with "
     "the groups that have one, which is right only if the transformation masks the others."
 )
-COUPLED_NOTE = (
+_COUPLED_NOTE = (
     "torch's optimizer adds its weight_decay to the gradient, and optax.adamw does not. The value was carried over, "
     "which is right only if the transformation applies add_decayed_weights before its moments."
 )
-DECOUPLED_NOTE = (
+_DECOUPLED_NOTE = (
     "torch's optimizer keeps its weight_decay out of the gradient, and the transformation has a step before its "
     "moments. The value was carried over, which is right only if add_decayed_weights comes after them, as in "
     "optax.adamw."
@@ -38,36 +40,38 @@ DECOUPLED_NOTE = (
 
 def unknown_notes(state: TorchState) -> list[str]:
     """Warnings of the keys in torch's groups that their algorithms do not have."""
-    notes: dict[str, None] = {}
+    notes = []
     members = {parameter.group: name for name, parameter in state.parameters.items() if parameter.group}
     for group, name in members.items():
         algorithm = state.algorithm(name)
         for key in algorithm.unknown(group.values):
-            glob = f"{glob_for(dotted((*group.root, 'param_groups')))}.*.{glob_for(str(key))}"
-            note = (
+            groups = dotted((*group.root, "param_groups"))
+            glob = f"{glob_for(groups)}.*.{glob_for(str(key))}"
+            notes.append(
                 f"param_groups has {key}, which is no setting of {algorithm.name} and was not carried over. If the "
                 f"trainer acts on it, do the same in Optax. If not, leave it out with {option('exclude', glob)}."
             )
-            notes[note] = None
-    return list(notes)
+    return list(dict.fromkeys(notes))
 
 
 def setting_for(state: OptaxState, bare: KeyPath, algorithm: Algorithm) -> Setting:
-    """Where torch keeps an injected hyperparameter. One that Optax has no name for may go by torch's."""
+    """Where torch keeps an injected hyperparameter."""
     name = str(bare[-1])
-    if name == "decay" and {slot.field for slot in state.scope(bare[:-1])} == {traces.FIELD}:
-        return Setting("momentum")  # of optax.trace
-    return algorithm.hyperparameters.get(name, Setting(name))
+    if name == "decay":
+        fields = {slot.field for slot in state.scope(bare[:-1])}
+        if fields == {TRACE}:
+            return Setting("momentum")
+    return algorithm.setting_for(name)
 
 
 def is_own(state: OptaxState, bare: KeyPath, algorithm: Algorithm) -> bool:
     """Whether an injected value is the optimizer's. Other transformations use the same names, as a clipper does eps."""
     if bare[-1] == "learning_rate":
         return True
-    injection = bare[:-2]
+    injection = injection_of(bare)
     if not state.scope(injection):  # plain SGD has no state, so only its rate shows where it is
         return (*bare[:-1], "learning_rate") in state.scalars
-    fields = {slot.field for slot in algorithm.slots.values()}
+    fields = {slot.field for slot in algorithm.slots}
     return any(slot.field in fields for slot in state.inside(injection))
 
 
@@ -80,26 +84,26 @@ def doubt_about(state: OptaxState, bare: KeyPath, algorithm: Algorithm, value: f
     return None
 
 
-def decay_note(state: OptaxState, bare: KeyPath, algorithm: Algorithm, group: Mapping[str, Any]) -> str | None:
+def decay_note(state: OptaxState, bare: KeyPath, algorithm: Algorithm, group: GroupValues) -> str | None:
     """The warning for an injected weight decay that may act in another way than the group's."""
     stated = group.get("decoupled_weight_decay")
     if stated is False:
-        return COUPLED_NOTE
-    injection = bare[:-2]
-    slots = state.inside(injection)
-    if not slots:
+        return _COUPLED_NOTE
+    injection = injection_of(bare)
+    nodes = [slot.node[len(injection) :] for slot in state.inside(injection)]
+    if not nodes:
         return None
-    moments_are_first = any(_opens_its_chains(slot.node[len(injection) :]) for slot in slots)
-    if stated or algorithm.always_decoupled:
-        return None if moments_are_first else DECOUPLED_NOTE
-    if moments_are_first and not algorithm.either_decay:
-        return COUPLED_NOTE
+    moments_are_first = any(map(_opens_its_chains, nodes))
+    if stated or algorithm.weight_decay is WeightDecay.ALWAYS_DECOUPLED:
+        return None if moments_are_first else _DECOUPLED_NOTE
+    if moments_are_first and not algorithm.may_have_either_decay:
+        return _COUPLED_NOTE
     return None
 
 
 def _opens_its_chains(node: KeyPath) -> bool:
-    positions = [str(key) for before, key in pairwise(node) if before != PARTITION]
-    return all(position == "0" for position in positions if position.isdecimal())
+    steps = [str(step) for before, step in pairwise(node) if before != PARTITION]
+    return all(step == "0" for step in steps if step.isdecimal())
 
 
 def rounded(value: float, like: Any) -> float:
@@ -109,14 +113,28 @@ def rounded(value: float, like: Any) -> float:
     return value
 
 
+def shortest(leaf: Any) -> Any:
+    """The shortest number that a leaf holds, so that float32's 0.95 is 0.95. It is None if the leaf is no number."""
+    value = number(leaf)
+    if isinstance(value, float):
+        for digits in range(1, 10):
+            candidate = float(f"{value:.{digits}g}")
+            if rounded(candidate, leaf) == value:
+                return candidate
+    return value
+
+
 def not_injected(group: Group, algorithm: Algorithm, injected: Collection[Setting]) -> list[str]:
     """The settings of a group that act on the update, and that none of the injected values stands for."""
-    switches = {slot.switch for slot in algorithm.slots.values()}
-    found = []
-    for key in ("lr", *algorithm.settings.split(), "weight_decay", "maximize"):
+    structural = {*algorithm.switches, *algorithm.structural, "decoupled_weight_decay"}
+    injected_keys = [setting.key for setting in injected]
+    left = []
+    for key in ("lr", *algorithm.settings, "weight_decay", "maximize"):
         value = group.values.get(key)
-        is_structural = isinstance(value, bool) and key in (*switches, "decoupled_weight_decay", "bias_correction")
+        is_structural = isinstance(value, bool) and key in structural
+        if not value or is_structural or key in INITIAL:
+            continue
         parts = len(value) if isinstance(value, list | tuple) else 1
-        if value and not is_structural and key not in INITIAL and sum(one.key == key for one in injected) < parts:
-            found.append(f"{key}={value}")
-    return found
+        if injected_keys.count(key) < parts:
+            left.append(f"{key}={value}")
+    return left
