@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -17,8 +17,21 @@ VERSION = 1
 
 
 def _crc(body: Any) -> str:
-    """Of the content, so that reformatting the file does not count as damage."""
-    return f"{zlib_ng.crc32(json.dumps(body, sort_keys=True).encode()):08x}"
+    """The checksum of the content and not of the text, so that reformatting the file does not count as damage."""
+    text = json.dumps(body, sort_keys=True)
+    return _hex(zlib_ng.crc32(text.encode()))
+
+
+def _hex(crc: int) -> str:
+    return f"{crc:08x}"
+
+
+def _join_checksums(crcs: Iterable[int]) -> str:
+    return " ".join([f"{crc:08x}" for crc in crcs])
+
+
+def _split_checksums(text: str) -> list[int]:
+    return [int(crc, 16) for crc in text.split()]
 
 
 def _origin_to_json(origin: Provenance) -> dict[str, Any]:
@@ -43,19 +56,29 @@ def _origin_from_json(record: Mapping[str, Any]) -> Provenance:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The content of a bridge.json. Each stored name is spelled out in this file, and follows no name in the code."""
+    """The content of a bridge.json. Each stored name is spelled out in this file, and follows no name in the code.
+
+    Attributes:
+        tree: A list that holds the encoded tree, or None if the tree is not recorded.
+        checksums: For each stored array, the CRC-32 of each of its chunks.
+        files: The CRC-32 of each metadata file.
+        origin: What the checkpoint was converted from, for the way back.
+        notes: What else a writer or a batch wants to find again.
+        where: The file that this was read from, for messages.
+    """
 
     FILE: ClassVar[str] = "bridge.json"
     SIGN: ClassVar[re.Pattern[str]] = re.compile(r'{"crc32":"\w{8}","format":')  # how its text begins
 
-    tree: Any = None  # encoded
-    checksums: Mapping[str, list[int]] = field(default_factory=dict)  # of each stored array's chunks
-    files: Mapping[str, int] = field(default_factory=dict)  # checksums of the metadata files
+    tree: Any = None
+    checksums: Mapping[str, list[int]] = field(default_factory=dict)
+    files: Mapping[str, int] = field(default_factory=dict)
     origin: Provenance | None = None
     notes: Mapping[str, Any] = field(default_factory=dict)
     where: str = ""
 
     def describing(self, tree: Any, names: Mapping[KeyPath, str]) -> "Manifest":
+        """A copy that records `tree`, whose tensors are stored under these `names`."""
         return replace(self, tree=[codec.encode(tree, names.get)])
 
     def dumps(self) -> str:
@@ -63,15 +86,16 @@ class Manifest:
         body = {
             "format": VERSION,
             "tree": self.tree,
-            "checksums": {name: " ".join(f"{crc:08x}" for crc in crcs) for name, crcs in self.checksums.items()},
-            "files": {name: f"{crc:08x}" for name, crc in self.files.items()},
-            "origin": self.origin and _origin_to_json(self.origin),
+            "checksums": {name: _join_checksums(crcs) for name, crcs in self.checksums.items()},
+            "files": {name: _hex(crc) for name, crc in self.files.items()},
+            "origin": _origin_to_json(self.origin) if self.origin else None,
             "notes": self.notes,
         }
         return json.dumps({"crc32": _crc(body), **body}, separators=(",", ":"))
 
     @classmethod
     def parse(cls, text: str | bytes, where: object) -> "Manifest":
+        """The inverse of `dumps`. Errors name the file as `where`."""
         with parsing(where):
             body = json.loads(text)
             if body["format"] != VERSION:
@@ -80,20 +104,22 @@ class Manifest:
                 raise Damaged(where, "it does not match its own checksum")
             return cls(
                 tree=body["tree"],
-                checksums={name: [int(crc, 16) for crc in crcs.split()] for name, crcs in body["checksums"].items()},
+                checksums={name: _split_checksums(text) for name, text in body["checksums"].items()},
                 files={name: int(crc, 16) for name, crc in body["files"].items()},
-                origin=body["origin"] and _origin_from_json(body["origin"]),
+                origin=_origin_from_json(body["origin"]) if body["origin"] else None,
                 notes=body["notes"],
                 where=str(where),
             )
 
     def mismatch(self, fault: str) -> BridgeError:
+        """The error for a checkpoint that is not what this manifest says."""
         return BridgeError(
             f"{self.where} does not describe the checkpoint beside it: {fault}. If that was saved again by another "
             f"program, remove {self.FILE}. Otherwise it is damaged: copy or convert it again."
         )
 
     def checksum(self, name: str, chunk: int) -> int | None:
+        """The CRC-32 of one chunk of the stored array `name`, or None if that array has none."""
         if name not in self.checksums:
             return None
         if chunk >= len(self.checksums[name]):

@@ -1,6 +1,6 @@
 """Names on disk. Every format joins keys with dots, so `{"a.b": x}` and `{"a": {"b": y}}` need telling apart."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bridge.core.tensor import LazyTensor
@@ -16,33 +16,52 @@ def stored_paths(paths: Iterable[KeyPath], reserved: Iterable[str] = ()) -> dict
     paths = list(paths)
     renamed: dict[KeyPath, str] = {(name,): name + "~" for name in reserved}
     while True:
-        stored: dict[KeyPath, KeyPath] = {}
-        nodes: dict[KeyPath, KeyPath] = {}
-        leaves: dict[str, KeyPath] = {}
-        clashes: dict[KeyPath, str] = {}
-        for path in paths:
-            new: KeyPath = ()
-            for depth, key in enumerate(path, 1):
-                new = (*new, key if isinstance(key, Index) else renamed.get(path[:depth], _text(key)))
-                if nodes.setdefault(new, path[:depth]) != path[:depth]:
-                    clashes[path[:depth]] = new[-1]
-                    break
-            else:
-                stored[path] = new or ("value",)
-                if (other := leaves.setdefault(dotted(new).removesuffix("/"), path)) != path:  # Zarr ignores it
-                    fork = next(depth for depth, key in enumerate(path) if key != other[depth])
-                    clashes[path[: fork + 1]] = new[fork]
+        stored, clashes = _try_names(paths, renamed)
         if not clashes:
             return stored
-        renamed |= {path: key + "~" for path, key in clashes.items()}
+        for path, key in clashes.items():
+            renamed[path] = key + "~"
+
+
+def _try_names(
+    paths: Iterable[KeyPath], renamed: Mapping[KeyPath, str]
+) -> tuple[dict[KeyPath, KeyPath], dict[KeyPath, str]]:
+    """The stored paths under the `renamed` keys, and the nodes whose stored key is still taken by another."""
+    stored: dict[KeyPath, KeyPath] = {}
+    clashes: dict[KeyPath, str] = {}
+    node_owners: dict[KeyPath, KeyPath] = {}
+    name_owners: dict[str, KeyPath] = {}
+    for path in paths:
+        new: KeyPath = ()
+        for depth, key in enumerate(path, 1):
+            node = path[:depth]
+            if not isinstance(key, Index):
+                key = renamed.get(node, _text(key))
+            new = (*new, key)
+            if node_owners.setdefault(new, node) != node:  # as with the keys 1 and "1"
+                clashes[node] = key
+                break
+        else:
+            stored[path] = new or ("value",)
+            name = dotted(new).removesuffix("/")  # Zarr ignores a last slash
+            owner = name_owners.setdefault(name, path)
+            if owner != path:
+                fork = next(depth for depth, key in enumerate(path) if key != owner[depth])
+                clashes[path[: fork + 1]] = new[fork]
+    return stored, clashes
 
 
 def stored_names(paths: Iterable[KeyPath], reserved: Iterable[str] = ()) -> dict[KeyPath, str]:
+    """A distinct dotted name for each path, none of which is `reserved`."""
     return {path: dotted(stored) for path, stored in stored_paths(paths, reserved).items()}
 
 
 def stored_tensors(tree: Any) -> dict[str, LazyTensor]:
+    """The tensors of `tree`, by their stored names."""
     entries = flatten(tree)
-    return {
-        name: entries[path] for path, name in stored_names(entries).items() if isinstance(entries[path], LazyTensor)
-    }
+    tensors = {}
+    for path, name in stored_names(entries).items():
+        leaf = entries[path]
+        if isinstance(leaf, LazyTensor):
+            tensors[name] = leaf
+    return tensors

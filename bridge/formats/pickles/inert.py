@@ -11,7 +11,16 @@ _RENAMED = {"__builtin__": "builtins", "pathlib._local": "pathlib", "numpy.core"
 
 
 class Record:
-    """A call that the pickle asked for, with what it then did to the result. Its class stands for the global."""
+    """A call that the pickle asked for, with what it then did to the result. Its class stands for the global.
+
+    Attributes:
+        name: The global's module and name.
+        args: The arguments of the call.
+        items: What was appended to the result.
+        pairs: The keys and values that were set in it.
+        state: What its `__setstate__` was given.
+        called: Whether the class was called, and not only its `__new__`.
+    """
 
     name: ClassVar[str]
     args: tuple
@@ -26,7 +35,9 @@ class Record:
         if cls.name == "copyreg._reconstructor":  # how protocol 1 makes an instance without calling its class
             return _reconstructed(*args)
         record = super().__new__(cls)
-        record.args, record.items, record.pairs = args, [], []
+        record.args = args
+        record.items = []
+        record.pairs = []
         return record
 
     def __init__(self, *args: Any) -> None:
@@ -39,13 +50,23 @@ class Record:
         self.pairs.append((key, value))
 
     def extend(self, items: list) -> None:
+        """Record what the pickle appends."""
         self.items += items
 
     @property
     def fields(self) -> dict[str, Any]:
         """The object's attributes, whether it keeps them in a dict or in slots."""
-        parts = self.state if isinstance(self.state, tuple) else [self.state]
-        return {key: value for part in parts for key, value in (part or {}).items()}
+        return attributes_in(self.state)
+
+
+def attributes_in(state: Any) -> dict[str, Any]:
+    """The attributes in an object's pickled state, which is a dict, or a pair of its dict and its slots."""
+    parts = state if isinstance(state, tuple) else (state,)
+    attributes: dict[str, Any] = {}
+    for part in parts:
+        if part:
+            attributes.update(part.items())
+    return attributes
 
 
 def _reconstructed(kind: Any, base: type[Record], value: Any) -> Any:
@@ -53,7 +74,8 @@ def _reconstructed(kind: Any, base: type[Record], value: Any) -> Any:
         return kind.__new__(kind)
     record = kind.__new__(kind, value)
     if isinstance(value, dict):
-        record.args, record.pairs = (), list(value.items())
+        record.args = ()
+        record.pairs = list(value.items())
     return record
 
 
@@ -63,18 +85,44 @@ def _global(name: str) -> type[Record]:
 
 def _plain_opcodes() -> re.Pattern[bytes]:
     """Matches a run of opcodes that cannot ask for memory out of proportion to the pickle."""
+    excluded = ("STOP", "FRAME", "LONG_BINPUT", "EXT1", "EXT2", "EXT4")
     by_size: dict[int, bytes] = {}
-    for op in pickletools.opcodes:
-        size = op.arg.n if op.arg else 0
-        if size >= 0 and op.name not in ("STOP", "FRAME", "LONG_BINPUT", "EXT1", "EXT2", "EXT4"):
-            by_size[size] = by_size.get(size, b"") + re.escape(op.code.encode("latin-1"))
-    fixed = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
-    return re.compile(b"(?:%s|r..\0\0|c[^\n]*\n[^\n]*\n|[IL]-?\\d+L?\n){0,4096}" % b"|".join(fixed), re.DOTALL)
+    for opcode in pickletools.opcodes:
+        size = opcode.arg.n if opcode.arg else 0  # negative where it varies
+        if size >= 0 and opcode.name not in excluded:
+            code = re.escape(opcode.code.encode("latin-1"))
+            by_size[size] = by_size.get(size, b"") + code
+
+    alternatives = [b"[%s].{%d}" % (codes, size) for size, codes in sorted(by_size.items())]
+    alternatives += [
+        b"r..\0\0",  # LONG_BINPUT with a small index
+        b"c[^\n]*\n[^\n]*\n",  # GLOBAL
+        b"[IL]-?\\d+L?\n",  # INT and LONG
+    ]
+    return re.compile(b"(?:%s){0,4096}" % b"|".join(alternatives), re.DOTALL)
+
+
+def _counted_opcodes() -> dict[int, int]:
+    """For each opcode whose argument begins with its own length, how many bytes that length takes."""
+    widths = {
+        pickletools.TAKEN_FROM_ARGUMENT1: 1,
+        pickletools.TAKEN_FROM_ARGUMENT4: 4,
+        pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+        pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+    }
+    counted = {}
+    for opcode in pickletools.opcodes:
+        if opcode.arg and opcode.arg.n in widths:
+            counted[ord(opcode.code)] = widths[opcode.arg.n]
+    return counted
 
 
 _PLAIN = _plain_opcodes()
-_PREFIXES = {pickletools.TAKEN_FROM_ARGUMENT1: 1, pickletools.TAKEN_FROM_ARGUMENT8U: 8}
-_COUNTED = {ord(op.code): _PREFIXES.get(op.arg.n, 4) for op in pickletools.opcodes if op.arg and op.arg.n < -1}
+_COUNTED = _counted_opcodes()
+_STOP = pickle.STOP[0]
+_FRAME = pickle.FRAME[0]
+_LONG_BINPUT = pickle.LONG_BINPUT[0]
+_LONGEST_OPCODE = 1024  # what is not understood this close to the end may just be cut short
 
 
 def length(data: bytes) -> int:
@@ -83,26 +131,30 @@ def length(data: bytes) -> int:
     The unpickler allocates what a length or a memo index asks for, so one flipped bit could exhaust the memory. It
     also loses its place if an opcode crosses the end of a frame.
     """
-    at = frame_end = 0
-    while at < len(data):
-        code, end = data[at], frame_end if at < frame_end else len(data)
-        if code == pickle.STOP[0]:
-            return at + 1
+    at = 0
+    frame_end = 0
+    size = len(data)
+    while at < size:
+        code = data[at]
+        end = frame_end if at < frame_end else size
+        argument = at + 1
+        if code == _STOP:
+            return argument
         if code in _COUNTED:
-            width = _COUNTED[code]
-            at += 1 + width + int.from_bytes(data[at + 1 : at + 1 + width], "little")
+            content = argument + _COUNTED[code]
+            at = content + int.from_bytes(data[argument:content], "little")
         elif (run := _PLAIN.match(data, at, end)) and run.end() > at:
             at = run.end()
-        elif code == pickle.FRAME[0] and at >= frame_end:
-            frame_end = at + 9 + int.from_bytes(data[at + 1 : at + 9], "little")
-            at += 9
-        elif code == pickle.LONG_BINPUT[0] and int.from_bytes(data[at + 1 : at + 5], "little") <= at:
-            at += 5
-        elif len(data) - at > 1024:
+        elif code == _FRAME and at >= frame_end:
+            at = argument + 8
+            frame_end = at + int.from_bytes(data[argument:at], "little")
+        elif code == _LONG_BINPUT and int.from_bytes(data[argument : argument + 4], "little") <= at:
+            at = argument + 4
+        elif size - at > _LONGEST_OPCODE:
             raise pickle.UnpicklingError(f"byte {at} is not part of a pickle of protocol 1 to 5")
         else:
             break
-        if at > end or frame_end > len(data):
+        if at > end or frame_end > size:
             break
     raise EOFError("the pickle ends too early")
 
@@ -114,32 +166,45 @@ class _Draining(io.RawIOBase):
         self._rest = bytearray(data)
 
     def readable(self) -> bool:
+        """Always true."""
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Move the next bytes into `buffer`, and return how many."""
         count = min(len(buffer), len(self._rest))
         buffer[:count] = self._rest[:count]
         del self._rest[:count]
         return count
 
 
+class _InertUnpickler(pickle.Unpickler):
+    """Gives a record's class for each global that has no stand-in, and imports nothing."""
+
+    def __init__(self, data: bytes, classes: Mapping[str, type], storage: Callable[[Any], Any] | None) -> None:
+        super().__init__(io.BufferedReader(_Draining(data)), encoding="latin-1")
+        self._classes = dict(classes)
+        self._storage = storage
+
+    def find_class(self, module: str, name: str) -> type:
+        """The class that stands for a global, under the name that today's libraries give it."""
+        for old, new in _RENAMED.items():
+            if module.startswith(old):
+                module = new + module.removeprefix(old)
+        full_name = f"{module}.{name}".replace("builtins.xrange", "builtins.range")
+        if full_name not in self._classes:
+            self._classes[full_name] = _global(full_name)
+        return self._classes[full_name]
+
+    def persistent_load(self, identity: Any) -> Any:
+        """The storage that a tensor refers to."""
+        if self._storage is None:
+            raise pickle.UnpicklingError("it refers to a storage, where there are none")
+        return self._storage(identity)
+
+
 def load(data: bytes, classes: Mapping[str, type] = {}, storage: Callable[[Any], Any] | None = None) -> Any:
     """Plain values and records. `classes` stand in for some globals, and `storage` resolves persistent ids."""
-    length(data)
-    stream, known = io.BufferedReader(_Draining(data)), dict(classes)
+    length(data)  # raises for a pickle that could exhaust the memory
+    unpickler = _InertUnpickler(data, classes, storage)
     del data
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> type:
-            for old, new in _RENAMED.items():
-                module = new + module.removeprefix(old) if module.startswith(old) else module
-            if (full := f"{module}.{name}".replace("builtins.xrange", "builtins.range")) not in known:
-                known[full] = _global(full)
-            return known[full]
-
-        def persistent_load(self, identity: Any) -> Any:
-            if storage is None:
-                raise pickle.UnpicklingError("it refers to a storage, where there are none")
-            return storage(identity)
-
-    return Unpickler(stream, encoding="latin-1").load()
+    return unpickler.load()
