@@ -24,17 +24,26 @@ DETAIL = "batch_detail"  # a hash that also shows a change which kept a file's s
 SOURCES = "batch_sources"  # the files and folders in the source that were read
 
 
+def is_on_hub(path: object) -> bool:
+    """Whether `path` names a repository on the Hugging Face Hub."""
+    return str(path).startswith("hf://")
+
+
 def files(path: Any) -> list[tuple[str, int, int]]:
-    """The name, size and time of every file of a checkpoint."""
-    if path is None or str(path).startswith("hf://"):
-        return [] if path is None else files(open_checkpoint(path).path)
-    found = []
-    for file in sorted([Path(path), *Path(path).rglob("*")]):
+    """The name, size and time of every file of a checkpoint. The stamp hashes the repr of this list."""
+    if path is None:
+        return []
+    if is_on_hub(path):
+        return files(open_checkpoint(path).path)
+
+    root = Path(path)
+    listing = []
+    for file in sorted([root, *root.rglob("*")]):
         with suppress(FileNotFoundError):
             if not file.is_dir():
-                stat = file.stat()
-                found.append((os.path.relpath(file, path), stat.st_size, stat.st_mtime_ns))
-    return found
+                status = file.stat()
+                listing.append((os.path.relpath(file, path), status.st_size, status.st_mtime_ns))
+    return listing
 
 
 def stamp_of(job: Conversion) -> str:
@@ -52,7 +61,7 @@ def stamp_of(job: Conversion) -> str:
 def _inputs(job: Conversion) -> Iterator[Path]:
     """Every local file that the job may read, through links and indexes too."""
     for given in (job.source, job.like):
-        if given is None or str(given).startswith("hf://"):
+        if given is None or is_on_hub(given):
             continue
         path = Path(given)
         if path.is_dir():
@@ -87,15 +96,24 @@ def _statuses(job: Conversion) -> Iterator[tuple[str, os.stat_result]]:
 def notes_for(job: Conversion) -> dict[str, Any]:
     """What an output of this job, made now, has in its bridge.json."""
     # A copy that keeps times, or a second save within one tick, still moves a file's ctime.
-    details = [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in _statuses(job)]
-    return {NOTE: stamp_of(job), DETAIL: hashlib.sha256(ascii(details).encode()).hexdigest()}
+    details = []
+    for name, status in _statuses(job):
+        details.append((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    detail_hash = hashlib.sha256(ascii(details).encode()).hexdigest()
+    return {NOTE: stamp_of(job), DETAIL: detail_hash}
+
+
+def _item_folder(destination: Path, item: str | Sequence[str]) -> Path:
+    """The folder of a step's one item, if `destination` is such a step, or else `destination` itself."""
+    if isinstance(item, str) and (destination / item).is_dir():
+        return destination / item
+    return destination
 
 
 def export_at(destination: Path, item: str | Sequence[str] = ()) -> Checkpoint | None:
     """The whole output that a batch made at `destination`, if there is one. `item` is its name within a step."""
-    is_item = isinstance(item, str) and (destination / item).is_dir()
     with suppress(BridgeError):
-        export = read_checkpoint(on_disk(destination / str(item) if is_item else destination))
+        export = read_checkpoint(on_disk(_item_folder(destination, item)))
         raise_faults(export.tree)
         if NOTE in export.manifest.notes:
             return export
@@ -104,46 +122,71 @@ def export_at(destination: Path, item: str | Sequence[str] = ()) -> Checkpoint |
 
 def is_up_to_date(export: Checkpoint | None, job: Conversion) -> bool:
     """Whether `export` was made from what `job` has in its notes."""
-    if export is None or export.manifest.notes[NOTE] != job.notes[NOTE]:
+    if export is None:
         return False
-    if not all((export.path / name).exists() for name in export.manifest.notes.get(COPIED, ())):
+    notes = export.manifest.notes
+    if notes[NOTE] != job.notes[NOTE]:
         return False
-    if DETAIL in export.manifest.notes:
-        return export.manifest.notes[DETAIL] == job.notes[DETAIL]
-    stamped = {Path(name).name for path in (job.source, job.like) for name, _, _ in files(path)}
-    stamped |= {Path(str(path)).name for path in (job.source, job.like)}
-    made = export.path.stat().st_mtime_ns
-    return all(name in stamped or status.st_mtime_ns <= made for name, status in _statuses(job))
+    if not all((export.path / name).exists() for name in notes.get(COPIED, ())):
+        return False
+    if DETAIL in notes:
+        return notes[DETAIL] == job.notes[DETAIL]
+    return not _has_newer_unstamped_input(export, job)
+
+
+def _has_newer_unstamped_input(export: Checkpoint, job: Conversion) -> bool:
+    """For an export that has no DETAIL: whether a file that its stamp does not cover has changed since."""
+    stamped = set()
+    for path in (job.source, job.like):
+        stamped.add(Path(str(path)).name)
+        stamped.update(Path(name).name for name, _, _ in files(path))
+    made = _modified(export)
+    return any(name not in stamped and status.st_mtime_ns > made for name, status in _statuses(job))
+
+
+def _modified(checkpoint: Checkpoint) -> int:
+    return checkpoint.path.stat().st_mtime_ns
 
 
 def is_ours(destination: Path, item: str | Sequence[str] = ()) -> bool:
     """Whether a batch made the output at `destination`, be it whole or damaged."""
-    if isinstance(item, str) and (destination / item).is_dir():
-        return is_ours(destination / item)
+    destination = _item_folder(destination, item)
     if destination.is_file():
         with suppress(BridgeError):
             return NOTE in read_checkpoint(on_disk(destination)).manifest.notes
-    for folder in (destination, *(destination.glob("*/") if destination.name.isdecimal() else ())):
-        with suppress(BridgeError):
-            if NOTE in Manifest.parse(CheckpointFolder(on_disk(folder))[Manifest.FILE].take(), folder).notes:
-                return True
-    return False
+
+    folders = [destination]
+    if destination.name.isdecimal():  # a step, whose items each have a manifest
+        folders += destination.glob("*/")
+    return any(map(_has_stamp, folders))
+
+
+def _has_stamp(folder: Path) -> bool:
+    try:
+        text = CheckpointFolder(on_disk(folder))[Manifest.FILE].take()
+        return NOTE in Manifest.parse(text, folder).notes
+    except BridgeError:
+        return False
 
 
 def sources_of(checkpoint: Checkpoint) -> list[str]:
+    """The files and folders at the top of a checkpoint that were read."""
     return sorted({name.partition("/")[0] for name in checkpoint.files})
 
 
 def has_lost_files(export: Checkpoint, source: Checkpoint) -> bool:
     """Whether something that `export` was made from is gone from its source."""
-    if SOURCES in export.manifest.notes:
-        return source.path.is_dir() and not set(export.manifest.notes[SOURCES]) <= set(sources_of(source))
-    return source.path.is_dir() and source.path.stat().st_mtime_ns > export.path.stat().st_mtime_ns
+    if not source.path.is_dir():
+        return False
+    notes = export.manifest.notes
+    if SOURCES in notes:
+        return not set(notes[SOURCES]).issubset(sources_of(source))
+    return _modified(source) > _modified(export)
 
 
 def is_stand_in(export: Checkpoint, source: Checkpoint) -> bool:
     """Whether the source now opens as other files that were there all along, and not as a new save."""
     if SOURCES not in export.manifest.notes or not has_lost_files(export, source):
         return False
-    made = export.path.stat().st_mtime_ns
+    made = _modified(export)
     return all(disk_path(source.folder / name).stat().st_ctime_ns <= made for name in source.files)

@@ -4,7 +4,6 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -22,9 +21,18 @@ _TEMPORARY = re.compile(r"\.orbax-checkpoint-tmp|^tmp[-_].*\d$|[._-](tmp|temp|pa
 
 def matches(pattern: str, base: Path) -> list[str]:
     """What a glob matches, with numbers in their order."""
-    found = [str(base / match) for match in glob.glob(os.path.expanduser(pattern), root_dir=base, recursive=True)]
-    found = [match for match in found if MARK not in match]
-    return sorted(found, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
+    relative = glob.glob(os.path.expanduser(pattern), root_dir=base, recursive=True)
+    paths = [str(base / match) for match in relative]
+    finished = [path for path in paths if MARK not in path]
+    return sorted(finished, key=_with_padded_numbers)
+
+
+def _with_padded_numbers(path: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), path)
+
+
+def _has_number(path: str) -> bool:
+    return re.search(r"[0-9]", Path(path).name) is not None
 
 
 def why_not_a_source(match: str, others: Sequence[str], needs_step: bool) -> str | None:
@@ -32,43 +40,52 @@ def why_not_a_source(match: str, others: Sequence[str], needs_step: bool) -> str
     path = Path(match)
     if _TEMPORARY.search(path.name):
         return "it is a temporary copy"
-    if re.search(r"[0-9]", path.name) or len(others) < 2:
+    if _has_number(match) or len(others) < 2:
         return None
     if needs_step and path.is_symlink():
         return "it is a link, and has no step in its name"
-    if needs_step and any(re.search(r"[0-9]", Path(other).name) for other in others):
+    if needs_step and any(map(_has_number, others)):
         return "it has no step in its name"
-    return None if _may_be_a_checkpoint(path) else "it is not a checkpoint"
+    if not _may_be_a_checkpoint(path):
+        return "it is not a checkpoint"
+    return None
 
 
 def _may_be_a_checkpoint(path: Path) -> bool:
     if path.is_dir() and not any(path.iterdir()):
         return False
-    with suppress(BridgeError):
-        try:
-            read_checkpoint(on_disk(path))
-        except NotACheckpoint:
-            return False
+    try:
+        read_checkpoint(on_disk(path))
+    except NotACheckpoint:
+        return False
+    except BridgeError:
+        return True  # a damaged one, whose job will say so
     return True
 
 
 def as_glob(template: str, base: Path) -> str:
     """A glob for every destination that a job's template can give."""
-    pattern = "*".join(map(glob.escape, PLACEHOLDER.split(str(local_path(template)))[::2]))
+    pieces = PLACEHOLDER.split(str(local_path(template)))
+    literals = pieces[::2]  # the others are the placeholders' names
+    pattern = "*".join(map(glob.escape, literals))
     return os.path.normpath(os.path.join(glob.escape(str(base)), pattern))
 
 
 def is_an_output(match: str, destinations: Iterable[str]) -> bool:
     """Whether a match is an export that a batch made at one of these globs, or a folder or a part of such exports."""
     parts = Path(os.path.normpath(match)).parts
-    for destination in destinations:
-        steps = Path(destination).parts
-        shared = min(len(parts), len(steps))
-        if not all(map(fnmatchcase, parts[:shared], steps[:shared])):
-            continue
-        if len(parts) < len(steps) and not any("*" in step for step in steps[:shared]):
-            return True  # the folder that the exports go in
-        exports = glob.iglob(os.path.join(glob.escape(str(Path(*parts[:shared]))), *steps[shared:]))
-        if any(fingerprints.is_ours(Path(export)) for export in exports):
-            return True
-    return False
+    return any(_is_output_at(parts, Path(destination).parts) for destination in destinations)
+
+
+def _is_output_at(parts: Sequence[str], globs: Sequence[str]) -> bool:
+    """As `is_an_output`, for the parts of a path and those of one destination's glob."""
+    depth = min(len(parts), len(globs))
+    if not all(map(fnmatchcase, parts[:depth], globs[:depth])):
+        return False
+    has_wildcard = any("*" in part for part in globs[:depth])
+    if len(parts) < len(globs) and not has_wildcard:
+        return True  # the folder that the exports go in
+
+    folder = glob.escape(str(Path(*parts[:depth])))
+    exports = glob.iglob(os.path.join(folder, *globs[depth:]))
+    return any(fingerprints.is_ours(Path(export)) for export in exports)

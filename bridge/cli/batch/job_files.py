@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ConfigDict, StrictInt
 
 from bridge.cli.batch import glob_sources
+from bridge.cli.batch.fingerprints import is_on_hub
 from bridge.core.errors import BridgeError, Problems, nearest
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.plan import Options, checked_options
@@ -18,8 +19,12 @@ from bridge.rules.statements import Rules, collect
 from bridge.rules.toml_files import TomlTable, read_toml, tables, validated
 from bridge.storage.locate import local_path
 
+_HEADINGS = ("defaults", "job")
+
 
 class Settings(TomlTable):
+    """A `[[job]]` table, or `[defaults]`: the options of `convert`, with a `preset` and the values to `set` in it."""
+
     model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), populate_by_name=True)
 
     source: str | None = None
@@ -56,20 +61,32 @@ class JobFile:
     destinations: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Job:
+    """A `[[job]]` table, with the defaults filled in and its rules read.
+
+    Attributes:
+        settings: The table.
+        options: What it tells the planner.
+        source: The source's full path, which may be a glob.
+        destination: The template for each source's destination.
+        matches: What `source` matches, or None if it is not a glob.
+        outputs: A glob for all the destinations that the job can have.
+    """
+
+    settings: Settings
+    options: Options
+    source: str
+    destination: str
+    matches: list[str] | None
+    outputs: str
+
+
 def read(path: Path) -> JobFile:
-    """Raises with every mistake in the file."""
-    document, problems = read_toml(path), Problems()
-    for word in document.keys() - {"defaults", "job"}:
-        problems.add(f"{path}: {word}", f"the tables are [defaults] and [[job]].{nearest(word, ['defaults', 'job'])}")
-    if not tables(document, "job"):
-        problems.add(str(path), "it has no [[job]].")
-    defaults = validated(Settings, document.get("defaults", {}), f"{path}: defaults", problems) or Settings()
+    """The conversions that a job file asks for. Raises with every mistake in the file."""
     base = path.absolute().parent
-    jobs: dict[str, _Job] = {}
-    for number, table in enumerate(tables(document, "job"), 1):
-        if own := validated(Settings, table, where := f"{path}: job {number}", problems):
-            with problems.about(where):
-                jobs[where] = _job(defaults.model_copy(update=own.model_dump(exclude_unset=True)), base)
+    problems = Problems()
+    jobs = _read_jobs(path, base, problems)
 
     result = JobFile(destinations=[job.outputs for job in jobs.values()])
     for where, job in jobs.items():
@@ -80,33 +97,47 @@ def read(path: Path) -> JobFile:
     return result
 
 
-@dataclass(frozen=True)
-class _Job:
-    settings: Settings
-    options: Options
-    source: str
-    destination: str
-    matches: list[str] | None  # None unless `source` is a glob
-    outputs: str  # a glob
+def _read_jobs(path: Path, base: Path, problems: Problems) -> dict[str, _Job]:
+    """The jobs that have no mistake, by how messages refer to them."""
+    document = read_toml(path)
+    for heading in document:
+        if heading not in _HEADINGS:
+            problems.add(f"{path}: {heading}", f"the tables are [defaults] and [[job]].{nearest(heading, _HEADINGS)}")
+    job_tables = tables(document, "job")
+    if not job_tables:
+        problems.add(str(path), "it has no [[job]].")
+    defaults = validated(Settings, document.get("defaults", {}), f"{path}: defaults", problems) or Settings()
+
+    jobs = {}
+    for number, table in enumerate(job_tables, 1):
+        where = f"{path}: job {number}"
+        own = validated(Settings, table, where, problems)
+        if own is None:
+            continue
+        settings = defaults.model_copy(update=own.model_dump(exclude_unset=True))
+        with problems.about(where):
+            jobs[where] = _job(settings, base)
+    return jobs
 
 
-def _located(text: str, base: Path) -> str:
-    return text if text.startswith("hf://") else str(base / local_path(text))
+def _located(path: str, base: Path) -> str:
+    """A job file's paths are relative to its folder, `base`."""
+    if is_on_hub(path):
+        return path
+    return str(base / local_path(path))
 
 
 def _job(job: Settings, base: Path) -> _Job:
-    if job.source is None or job.destination is None:
-        raise BridgeError(f"{'source' if job.source is None else 'destination'}: it is missing.")
-    if job.set and not job.preset:
-        raise BridgeError("set: it gives a preset's settings, and the job has no preset.")
-    files = [job.rules] if isinstance(job.rules, str) else job.rules
-    from_preset = make_preset(job.preset, job.set) if job.preset else ()
-    rules = Rules([*from_preset, *collect([_located(file, base) for file in files])])
-    options = Options(rules, job.direction, job.lr, job.subtree, job.include, job.exclude, job.dtype)
+    if job.source is None:
+        raise BridgeError("source: it is missing.")
+    if job.destination is None:
+        raise BridgeError("destination: it is missing.")
+    options = Options(_rules(job, base), job.direction, job.lr, job.subtree, job.include, job.exclude, job.dtype)
     checked_options(options, job.to, job.max_memory)
 
     source = _located(job.source, base)
-    is_glob = not source.startswith("hf://") and re.search(r"[*?[]", job.source) and not os.path.exists(source)
+    has_wildcard = re.search(r"[*?[]", job.source) is not None
+    is_glob = has_wildcard and not is_on_hub(source) and not os.path.exists(source)
     matches = glob_sources.matches(job.source, base) if is_glob else None
     outputs = glob_sources.as_glob(job.destination, base)
     if job.step is not None:
@@ -114,54 +145,83 @@ def _job(job: Settings, base: Path) -> _Job:
     return _Job(job, options, source, job.destination, matches, outputs)
 
 
+def _rules(job: Settings, base: Path) -> Rules:
+    """The preset's statements, and then those of each rules file."""
+    if job.set and not job.preset:
+        raise BridgeError("set: it gives a preset's settings, and the job has no preset.")
+    from_preset = make_preset(job.preset, job.set) if job.preset else None
+    names = [job.rules] if isinstance(job.rules, str) else job.rules
+    files = [_located(name, base) for name in names]
+    return collect([from_preset, files])
+
+
 def _sources(job: _Job, jobs: Iterable[_Job], skipped: list[tuple[str, str]]) -> list[str]:
     """A job's sources. The matches that are passed over go in `skipped`."""
     if job.matches is None:
         return [job.source]
     # One job may convert another's exports. But not if they share sources: each would feed on the other's for ever.
-    found = set(job.matches)
-    rivals = [other for other in jobs if other.source == job.source or found & set(other.matches or [other.source])]
-    matches = [match for match in job.matches if not glob_sources.is_an_output(match, (one.outputs for one in rivals))]
-    needs_step = "{step}" in f"{job.destination} {job.settings.step} {job.settings.like}"
+    own_matches = set(job.matches)
+    rival_outputs = []
+    for other in jobs:
+        their_matches = other.matches or [other.source]
+        if other.source == job.source or not own_matches.isdisjoint(their_matches):
+            rival_outputs.append(other.outputs)
+    matches = [match for match in job.matches if not glob_sources.is_an_output(match, rival_outputs)]
+    if not matches:
+        skipped.append((str(job.settings.source), "nothing matches it yet"))
+
+    templates = (job.destination, job.settings.step, job.settings.like)
+    needs_step = any("{step}" in str(template) for template in templates)
     sources = []
     for match in matches:
-        if reason := glob_sources.why_not_a_source(match, matches, needs_step):
+        reason = glob_sources.why_not_a_source(match, matches, needs_step)
+        if reason:
             skipped.append((match, reason))
         else:
             sources.append(match)
-    if not matches:
-        skipped.append((str(job.settings.source), "nothing matches it yet"))
     return sources
 
 
 def _conversion(job: _Job, source: str, base: Path) -> Conversion:
+    """The job's conversion of one source."""
     settings = job.settings
-    step = None if settings.step is None else _filled("step", str(settings.step), source)
-    if step is not None and not step.isdecimal():
-        raise BridgeError(f'step: it must be a number or "{{step}}", not {settings.step!r}.')
+    step = _step(settings.step, source)
+    destination = base / local_path(_filled("destination", job.destination, source))
+    like = settings.like
+    if like:
+        like = _located(_filled("like", like, source), base)
     return Conversion(
         source,
-        base / local_path(_filled("destination", job.destination, source)),
+        destination,
         settings.to,
-        settings.like and _located(_filled("like", settings.like, source), base),
+        like,
         job.options,
-        int(step) if step else None,
+        step,
         settings.item,
         settings.max_memory,
         settings.overwrite,
     )
 
 
+def _step(template: int | str | None, source: str) -> int | None:
+    if template is None:
+        return None
+    step = _filled("step", str(template), source)
+    if not step.isdecimal():
+        raise BridgeError(f'step: it must be a number or "{{step}}", not {template!r}.')
+    return int(step)
+
+
 def _filled(setting: str, template: str, match: str) -> str:
-    name = Path(match).name
-    values = {"name": name, "stem": Path(match).stem}
-    if numbers := re.findall(r"[0-9]+", name):
+    """A setting's `template`, with the {name}, {stem} and {step} of the source `match`."""
+    path = Path(match)
+    values = {"name": path.name, "stem": path.stem}
+    numbers = re.findall(r"[0-9]+", path.name)
+    if numbers:
         values["step"] = str(int(numbers[-1]))
 
-    def value(found: re.Match[str]) -> str:
-        if found[1] not in values:
-            reason = f"{name} has no number" if found[1] == "step" else "there are only {name}, {stem} and {step}"
-            raise BridgeError(f"{setting}: {found[0]} cannot be filled in: {reason}.")
-        return values[found[1]]
-
-    return glob_sources.PLACEHOLDER.sub(value, template)
+    for key in glob_sources.PLACEHOLDER.findall(template):
+        if key not in values:
+            reason = f"{path.name} has no number" if key == "step" else "there are only {name}, {stem} and {step}"
+            raise BridgeError(f"{setting}: {{{key}}} cannot be filled in: {reason}.")
+    return glob_sources.PLACEHOLDER.sub(lambda placeholder: values[placeholder[1]], template)
