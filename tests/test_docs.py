@@ -92,6 +92,7 @@ def test_links_lead_somewhere():
         "pytorch.set_state",
         "rules.statements",
         "rules.presets",
+        "interop.to_optax",
     ],
 )
 def test_docstrings(module):

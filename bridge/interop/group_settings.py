@@ -10,23 +10,38 @@ from bridge.pytorch.dotted_state import is_flattened
 def add_group_settings(like: Any, saved: Any) -> None:
     """Give each of the param_groups in `like` the keys that it has at the same place in `saved`."""
     if isinstance(like, MutableMapping) and isinstance(saved, Mapping) and is_flattened(like):
-        parameters = {key.rpartition(".")[0] for key in like if str(key).startswith("param_groups.")}
-        for key, value in saved.items():
-            if str(key).rpartition(".")[0] in parameters:
-                like.setdefault(key, value)
+        _add_flattened(like, saved)
         return
-    for key, ours, theirs in _pairs(like, saved):
-        if key != "param_groups":
-            add_group_settings(ours, theirs)
-            continue
-        for _, group, settings in _pairs(ours, theirs):
-            if isinstance(group, MutableMapping) and isinstance(settings, Mapping):
-                group.update({name: value for name, value in settings.items() if name not in group})
+    for key, child, saved_child in _shared_children(like, saved):
+        if key == "param_groups":
+            _add_to_groups(child, saved_child)
+        else:
+            add_group_settings(child, saved_child)
 
 
-def _pairs(like: Any, saved: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The children that both have."""
-    theirs = {str(key): child for key, child in children(saved) or ()}
+def _add_to_groups(groups: Any, saved_groups: Any) -> None:
+    for _, group, saved in _shared_children(groups, saved_groups):
+        if isinstance(group, MutableMapping) and isinstance(saved, Mapping):
+            for key, value in saved.items():
+                group.setdefault(key, value)
+
+
+def _add_flattened(like: MutableMapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """In the flattened form, each setting has the key `param_groups.<parameter>.<setting>`."""
+    prefixes = {_prefix(key) for key in like if str(key).startswith("param_groups.")}
+    for key, value in saved.items():
+        if _prefix(key) in prefixes:
+            like.setdefault(key, value)
+
+
+def _prefix(key: str) -> str:
+    return str(key).rpartition(".")[0]
+
+
+def _shared_children(like: Any, saved: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each key that both have, with the child that each has there."""
+    saved_children = {str(key): child for key, child in children(saved) or ()}
     for key, child in children(like) or ():
-        if str(key) in theirs:
-            yield str(key), child, theirs[str(key)]
+        name = str(key)
+        if name in saved_children:
+            yield name, child, saved_children[name]

@@ -3,7 +3,7 @@
 `load_state_dict` goes by position alone, so what is loaded must be in the order of the optimizer that loads it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from bridge.core.errors import BridgeError
@@ -16,7 +16,7 @@ from bridge.optimizers.torch_form import MEMBERSHIP, Group, TorchState, unwrappe
 from bridge.planning.context import MappedTensor, PlanContext
 from bridge.planning.rows import Status
 from bridge.planning.sections import StateSections
-from bridge.rules.statements import Keep
+from bridge.rules.statements import Keep, Skip
 
 
 def each_optimizer(side: StateSections, given_names: Sequence[str] = ()) -> Iterator[tuple[str, TorchState]]:
@@ -31,9 +31,10 @@ def each_optimizer(side: StateSections, given_names: Sequence[str] = ()) -> Iter
 
 def without_membership(source: StateSections, like: StateSections, given_names: Sequence[str]) -> StateSections:
     """`source` without its groups' lists of parameters, if the lists of `like` are to stand."""
-    states = [state for side in (source, like) for _, state in each_optimizer(side)]
+    states = [state for _, state in (*each_optimizer(source), *each_optimizer(like))]
     are_named = given_names or not any(state.unnamed for state in states)
-    if not (are_named and any(state.indexed for state in states)):
+    is_indexed = any(state.indexed for state in states)
+    if not are_named or not is_indexed:
         return source
     leaves = {path: leaf for path, leaf in source.leaves.items() if not _is_membership(source, path)}
     return replace(source, leaves=leaves)
@@ -62,74 +63,119 @@ def pair_by_name(context: PlanContext) -> None:
         else:
             owners = _namesakes(state.parameters, template.parameters)
             _place_slots(context, state, template, owners)
-            place_groups(context, state, template, owners)
+            _place_groups(context, state, template, owners)
 
 
-def _namesakes(names: Iterable[str], wanted: Iterable[str]) -> dict[str, list[str]]:
-    """For each wanted name, the one of `names` that is the same but for wrappers."""
-    exact = set(names)
-    bare = {unwrapped(name): name for name in names}
-    found = {name: name if name in exact else bare.get(unwrapped(name)) for name in wanted}
-    return {name: [owner] for name, owner in found.items() if owner is not None}
+def pair_groups(
+    context: PlanContext, state: TorchState, template: TorchState, renamed: Mapping[str, Sequence[str]]
+) -> None:
+    """Place the groups of a state whose slots rules have moved. `renamed` has the source's names for like's."""
+    if state.unnamed or template.unnamed or _have_the_same_groups(state, template):
+        return
+    if context.from_torch:
+        owners = renamed
+    elif state.indexed or template.indexed:  # the groups have torch's names on both sides
+        owners = _namesakes(_members(state), template.parameters)
+    else:
+        return
+    if any(name in owners for name in _members(template)):
+        _place_groups(context, state, template, owners)
 
 
-def _names(state: TorchState) -> list[str]:
-    return [unwrapped(name) for group in state.groups for name in group.names]
+# Telling whether two optimizers line up.
+
+
+def _members(state: TorchState) -> list[str]:
+    """The parameters' names, in the order of the groups."""
+    return [name for group in state.groups for name in group.names]
+
+
+def _unwrapped_members(state: TorchState) -> list[str]:
+    return [unwrapped(name) for name in _members(state)]
 
 
 def _keys(state: TorchState) -> list[list[str]]:
-    return [[str(key) for key in group.keys] for group in state.groups]
+    return [list(map(str, group.keys)) for group in state.groups]
 
 
-def _is_labelled(state: TorchState) -> bool:
+def _is_flat(state: TorchState) -> bool:
+    return any(parameter.flat for parameter in state.parameters.values())
+
+
+def _has_param_names(state: TorchState) -> bool:
     return any("param_names" in group.values for group in state.groups)
+
+
+def _have_the_same_groups(state: TorchState, template: TorchState) -> bool:
+    return (
+        _members(state) == _members(template)
+        and _keys(state) == _keys(template)
+        and _has_param_names(state) == _has_param_names(template)
+    )
+
+
+def _namesakes(names: Collection[str], wanted: Iterable[str]) -> dict[str, list[str]]:
+    """For each wanted name, the one of `names` that is the same but for wrappers."""
+    exact = set(names)
+    by_unwrapped = {unwrapped(name): name for name in names}
+    owners = {}
+    for name in wanted:
+        owner = name if name in exact else by_unwrapped.get(unwrapped(name))
+        if owner is not None:
+            owners[name] = [owner]
+    return owners
 
 
 def _go_by_position(state: TorchState, template: TorchState) -> bool:
     """Whether the entries can go by their keys, and no name speaks against it."""
-    if any(parameter.flat for side in (state, template) for parameter in side.parameters.values()):
+    if _is_flat(state) or _is_flat(template):
         return False
-    if [len(group.keys) for group in state.groups] != [len(group.keys) for group in template.groups]:
+    sizes = [len(group.keys) for group in state.groups]
+    wanted_sizes = [len(group.keys) for group in template.groups]
+    if sizes != wanted_sizes:
         return False
     if not template.fresh and _keys(state) != _keys(template):
         return False
-    shared = set(_names(state)) & set(_names(template))
-    pairs = zip(_names(state), _names(template), strict=True)
-    return all(ours == theirs or not {ours, theirs} & shared for ours, theirs in pairs)
+    names = _unwrapped_members(state)
+    wanted = _unwrapped_members(template)
+    on_both_sides = set(names) & set(wanted)
+    for ours, theirs in zip(names, wanted, strict=True):
+        if ours != theirs and (ours in on_both_sides or theirs in on_both_sides):
+            return False
+    return True
 
 
 def _ask_for_names(context: PlanContext, label: str, state: TorchState, template: TorchState) -> None:
-    """With no names on either side, the order is all there is, as it is for torch itself."""
-    assert context.target
-    target, builder = context.target, context.builder
+    """Refuse or warn where only one side has names. With none on either, the order is all there is, as for torch."""
     if state.unnamed and template.unnamed:
         return
     side = "the source" if state.unnamed else "like"
     remedy = f"To pair them by name, give Sections(param_names=[...]) in the order of {side}'s groups."
-    labels = _leaves(target, [path for group in template.groups for path in group.paths.get("param_names", ())])
-    are_kept = context.request.allow_missing or all(
-        context.skip_or_keep_for(target, [target.name(path)]) for path in labels
-    )
+    name_paths = []
+    for group in template.groups:
+        name_paths += _leaves(context.target, group.paths.get("param_names", ()))
+    are_kept = context.request.allow_missing or all(_statement_on(context, path) for path in name_paths)
     if state.unnamed and not are_kept:
-        builder.close(labels)
-        builder.problems.add(label, f"like names its parameters, and the source does not. {remedy}")
+        context.builder.close(name_paths)
+        context.builder.problems.add(label, f"like names its parameters, and the source does not. {remedy}")
     elif len(state.parameters) > 1:
         note = f"{label} was paired with like's by position, since {side} does not name its parameters. {remedy}"
-        builder.warn(note)
+        context.builder.warn(note)
 
 
 def _note_renamed(context: PlanContext, label: str, state: TorchState, template: TorchState) -> None:
-    pairs = zip(_names(state), _names(template), strict=True)
-    if renamed := [f"{ours} with {theirs}" for ours, theirs in pairs if ours != theirs]:
-        note = f"{label} has other names than like's, so it was paired by position: {listed(renamed)}."
-        context.builder.warn(note)
+    pairs = zip(_unwrapped_members(state), _unwrapped_members(template), strict=True)
+    renamed = [f"{ours} with {theirs}" for ours, theirs in pairs if ours != theirs]
+    if renamed:
+        context.builder.warn(f"{label} has other names than like's, so it was paired by position: {listed(renamed)}.")
+
+
+# Placing slots and settings by name.
 
 
 def _place_slots(
     context: PlanContext, state: TorchState, template: TorchState, owners: Mapping[str, Sequence[str]]
 ) -> None:
-    assert context.target
-    source, target, builder = context.source, context.target, context.builder
     names = {owner: name for name, (owner,) in owners.items()}
     for owner, parameter in state.parameters.items():
         for slot, path in parameter.slots.items():
@@ -139,26 +185,84 @@ def _place_slots(
                 _without_place(context, path, f"like's optimizer has no parameter {owner}.")
                 continue
             wanted = template.parameters[names[owner]]
-            place = wanted.slots.get(slot) or wanted.path(slot)
+            place = wanted.path(slot)
             if wanted.slots and slot not in wanted.slots:
                 _without_place(context, path, f"like's optimizer has no {slot} for {owner}.")
-            elif isinstance(context.skip_or_keep_for(target, [target.name(place)]), Keep):
+            elif isinstance(_statement_on(context, place), Keep):
                 context.drop(path)
             else:
                 _copy(context, path, place, names[owner])
+    _drop_empty_states(context, state)
+
+
+def _drop_empty_states(context: PlanContext, state: TorchState) -> None:
+    """What is empty must not pass through by its index, and take the place of another parameter's state."""
     homes = {parameter.home for parameter in state.parameters.values()}
-    for path, leaf in source.leaves.items():  # what is empty must not take the place of another parameter's state
+    for path, leaf in context.source.leaves.items():
         if is_empty(leaf) and (path in homes or path[:-1] in homes):
-            builder.mark_used([path])
+            context.builder.mark_used([path])
 
 
 def _without_place(context: PlanContext, path: KeyPath, fault: str) -> None:
-    builder, name = context.builder, context.source.name(path)
     if context.request.allow_unused:
         context.drop_unplaced(path)
-    else:
-        builder.mark_used([path])
-        builder.problems.add(name, f"{fault} Leave it out with {excluding(dotted(path))}.")
+        return
+    context.builder.mark_used([path])
+    remedy = f"Leave it out with {excluding(dotted(path))}."
+    context.builder.problems.add(context.source.name(path), f"{fault} {remedy}")
+
+
+def _place_groups(
+    context: PlanContext, state: TorchState, template: TorchState, owners: Mapping[str, Sequence[str]]
+) -> None:
+    """Each of like's groups keeps its parameters, and gets the settings that those have in the source."""
+    group_of = {name: group for group in state.groups for name in group.names}
+    for wanted in template.groups:
+        members = [owner for name in wanted.names for owner in owners.get(name, ())]
+        givers = {group_of[owner]: owner for owner in members if owner in group_of}
+        _place_group(context, givers, wanted)
+    for group in state.groups:
+        for path in _leaves(context.source, group.all_paths()):
+            if not context.consume_if_skipped(path):
+                context.drop(path, Status.STORED, "like's groups stand")
+
+
+def _place_group(context: PlanContext, givers: Mapping[Group, str], wanted: Group) -> None:
+    """`givers` has each of the source's groups that shares a parameter with `wanted`, and one such parameter."""
+    for key, places in wanted.paths.items():
+        if key in MEMBERSHIP or not givers:
+            for place in _leaves(context.target, places):
+                context.builder.keep(place)
+    settings = [key for group in givers for key in group.values if key not in MEMBERSHIP]
+    for key in dict.fromkeys(settings):
+        _place_setting(context, key, givers, wanted)
+
+
+def _place_setting(context: PlanContext, key: str, givers: Mapping[Group, str], wanted: Group) -> None:
+    source, builder = context.source, context.builder
+    giver = next(group for group in givers if key in group.values)
+    value = giver.values[key]
+    origin = giver.paths[key][0]
+    if context.skip_or_keep_for(source, [source.name(origin)]):
+        return
+    differing = [group for group in givers if group.values.get(key) != value]
+    for place in wanted.places(key):
+        if _statement_on(context, place):
+            continue
+        if differing:
+            other = differing[0]
+            builder.close(_leaves(context.target, wanted.paths.get(key, ())))
+            builder.problems.add(
+                builder.name(place),
+                f"{givers[giver]} has {value} in the source, and {givers[other]} has {other.values.get(key)}, so they "
+                "cannot share a group. Build like with the source's groups.",
+            )
+        elif key in wanted.paths:
+            for path in _leaves(source, [origin]):
+                _copy(context, path, (*place, *path[len(origin) :]))
+        else:  # such as initial_lr, which a fresh optimizer lacks
+            builder.mark_used(_leaves(source, [origin]))
+            context.put_value(place, value, origin)
 
 
 def _copy(context: PlanContext, path: KeyPath, place: KeyPath, parameter: str = "") -> None:
@@ -168,72 +272,13 @@ def _copy(context: PlanContext, path: KeyPath, place: KeyPath, parameter: str = 
     context.copy_entry(place, path)
 
 
-def pair_groups(
-    context: PlanContext, state: TorchState, template: TorchState, renamed: Mapping[str, Sequence[str]]
-) -> None:
-    """Place the groups of a state whose slots rules have moved. `renamed` has the source's names for like's."""
-    if state.unnamed or template.unnamed:
-        return
-    names, wanted = ([group.names for group in side.groups] for side in (state, template))
-    if names == wanted and _keys(state) == _keys(template) and _is_labelled(state) == _is_labelled(template):
-        return
-    if context.from_torch:
-        owners = renamed
-    elif state.indexed or template.indexed:  # the groups have torch's names on both sides
-        owners = _namesakes([name for group in names for name in group], template.parameters)
-    else:
-        return
-    if any(name in owners for group in wanted for name in group):
-        place_groups(context, state, template, owners)
-
-
-def place_groups(
-    context: PlanContext, state: TorchState, template: TorchState, owners: Mapping[str, Sequence[str]]
-) -> None:
-    """Each of like's groups keeps its parameters, and gets the settings that those have in the source."""
-    source, builder = context.source, context.builder
-    group_of = {name: group for group in state.groups for name in group.names}
-    for wanted in template.groups:
-        members = [owner for name in wanted.names for owner in owners.get(name, ()) if owner in group_of]
-        givers = {group_of[owner]: owner for owner in members}
-        for key, places in wanted.paths.items():
-            if key in MEMBERSHIP or not givers:
-                for place in _leaves(context.target, places):
-                    builder.keep(place)
-        settings = [key for group in givers for key in group.values if key not in MEMBERSHIP]
-        for key in dict.fromkeys(settings):
-            _place_setting(context, key, givers, wanted)
-    for group in state.groups:
-        for path in _leaves(source, [path for paths in group.paths.values() for path in paths]):
-            if not context.consume_if_skipped(path):
-                context.drop(path, Status.STORED, "like's groups stand")
+def _statement_on(context: PlanContext, place: KeyPath) -> Skip | Keep | None:
+    """The Skip or Keep that covers a place in `like`."""
+    assert context.target
+    return context.skip_or_keep_for(context.target, [context.target.name(place)])
 
 
 def _leaves(side: StateSections | None, roots: Iterable[KeyPath]) -> list[KeyPath]:
+    """The paths of the leaves at or below `roots`."""
     assert side
     return [(*root, *inner) for root in roots for inner in flatten(branch(side.tree, root))]
-
-
-def _place_setting(context: PlanContext, key: str, givers: Mapping[Group, str], wanted: Group) -> None:
-    assert context.target
-    source, target, builder = context.source, context.target, context.builder
-    giver = next(group for group in givers if key in group.values)
-    origin = giver.paths[key][0]
-    if context.skip_or_keep_for(source, [source.name(origin)]):
-        return
-    for place in wanted.places(key):
-        if context.skip_or_keep_for(target, [target.name(place)]):
-            continue
-        if other := next((group for group in givers if group.values.get(key) != giver.values[key]), None):
-            builder.close(_leaves(target, wanted.paths.get(key, ())))
-            builder.problems.add(
-                target.name(place),
-                f"{givers[giver]} has {giver.values[key]} in the source, and {givers[other]} has "
-                f"{other.values.get(key)}, so they cannot share a group. Build like with the source's groups.",
-            )
-        elif key in wanted.paths:
-            for path in _leaves(source, [origin]):
-                _copy(context, path, (*place, *path[len(origin) :]))
-        else:  # such as initial_lr, which a fresh optimizer lacks
-            builder.mark_used(_leaves(source, [origin]))
-            context.put_value(place, giver.values[key], origin)
