@@ -131,7 +131,9 @@ class OptimizerPlan:
         slots = {}
         for slot, value in self._state.get(name, {}).items():
             label = f"optim.{name}.{slot}"
-            if not is_tensor(value) or (not value.shape and slot in _COUNTERS):
+            if isinstance(value, torch.Tensor) and value.is_meta:
+                self._problems.add(label, "it is on the meta device, so it has no values.")
+            elif not is_tensor(value) or (not value.shape and slot in _COUNTERS):
                 slots[slot] = self._pending.copied(label, value, parameter.device)
             elif check_tensor(value, parameter.shape, parameter.dtype).mismatch is None:
                 slots[slot] = self._pending.resharded(label, value, self._targets[name])

@@ -382,3 +382,10 @@ def test_a_dtype_that_numpy_lacks_is_checked_and_loaded():
     with pytest.warns(UserWarning, match="narrower dtype"):
         bridge.set_state(model, state={"model": {"phase": ones}})
     assert torch.equal(model.phase.to(torch.complex64), ones)
+
+
+def test_a_step_on_the_meta_device_is_refused():
+    state = whole(*trained("Adam", 2))
+    state["optim"]["state"]["weight"]["step"] = torch.zeros((), device="meta")
+    with pytest.raises(bridge.BridgeError, match="optim.weight.step: it is on the meta device"):
+        bridge.set_state(*trained("Adam", 0), state=state)
