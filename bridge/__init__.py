@@ -16,7 +16,8 @@ if _typing.TYPE_CHECKING:
     from bridge.pytorch.set_state import set_state
     from bridge.reports.results import Plan, Report, Summary
     from bridge.rules.presets import preset
-    from bridge.rules.statements import Fuse, Keep, Rule, Rules, Sections, Skip, Tie
+    from bridge.rules.rule_lists import Rules
+    from bridge.rules.statements import Fuse, Keep, Rule, Sections, Skip, Tie
 
 __version__ = "0.1.0"
 
@@ -59,7 +60,7 @@ _MODULES = {
     "Plan": "bridge.reports.results",
     "Report": "bridge.reports.results",
     "Rule": "bridge.rules.statements",
-    "Rules": "bridge.rules.statements",
+    "Rules": "bridge.rules.rule_lists",
     "Sections": "bridge.rules.statements",
     "Skip": "bridge.rules.statements",
     "Summary": "bridge.reports.results",

@@ -12,7 +12,7 @@ from bridge.core.text import printable
 
 if TYPE_CHECKING:
     from bridge.pipeline.plan import Options
-    from bridge.rules.statements import Rules
+    from bridge.rules.rule_lists import Rules
 
 _NAME_COLUMN = 25  # the width of a preset's name in the list
 
@@ -61,7 +61,7 @@ def _global_options(
 def _rules(files: list[str] | None, preset: str | None, assignments: list[str] | None) -> "Rules":
     """The statements of --preset with its --set options, and then those of each --rules file."""
     from bridge.rules.presets import make_preset
-    from bridge.rules.statements import collect
+    from bridge.rules.rule_lists import collect
 
     settings = {}
     for assignment in assignments or ():

@@ -22,7 +22,8 @@ from bridge.planning.sections import Framework, StateSections, detect_sections, 
 from bridge.pytorch import names
 from bridge.rules.binding import Matcher
 from bridge.rules.patterns import INDEX, numbered
-from bridge.rules.statements import Keep, Rule, Rules, Sections, Skip, Statement, Tie, collect, of_kind, sections_of
+from bridge.rules.rule_lists import Rules, collect, of_kind, sections_of
+from bridge.rules.statements import Keep, Rule, Sections, Skip, Statement, Tie
 from bridge.types import RulesLike, Tree
 
 _OUTCOME = "No rules were inferred."

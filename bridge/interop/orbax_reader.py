@@ -26,7 +26,7 @@ from bridge.pipeline.source import Source, open_source, ranks_for
 from bridge.planning.result import Planned
 from bridge.planning.selection import Selection, globs
 from bridge.pytorch.tensors import torch_dtype
-from bridge.rules.statements import collect
+from bridge.rules.rule_lists import collect
 from bridge.types import Direction, DTypeLike, Globs, LearningRate, PathLike, RulesLike
 
 

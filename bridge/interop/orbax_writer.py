@@ -21,7 +21,7 @@ from bridge.pipeline.plan import Options
 from bridge.planning.selection import Selection, globs
 from bridge.pytorch.process_groups import Alone, PrivateRanks, own_rank
 from bridge.pytorch.snapshots import is_hollow, snapshot
-from bridge.rules.statements import collect
+from bridge.rules.rule_lists import collect
 from bridge.types import ByteSize, Direction, DTypeLike, Globs, Items, Like, PathLike, RulesLike
 
 

@@ -24,7 +24,7 @@ from bridge.planning.request import Request
 from bridge.planning.sections import Framework, StateSections
 from bridge.planning.selection import Selection, globs
 from bridge.pytrees.structure import path_of
-from bridge.rules.statements import collect, from_data, sections_of
+from bridge.rules.rule_lists import collect, from_data, sections_of
 from bridge.types import Globs, Like, RulesLike, Schedule, Source
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from bridge.pipeline.live_ranks import align_replicas
 from bridge.pipeline.plan import Options, plan_for, summarised
 from bridge.pipeline.source import Source, open_source
 from bridge.reports.results import Plan, Report
-from bridge.rules.statements import collect, sections_of
+from bridge.rules.rule_lists import collect, sections_of
 from bridge.types import ProgressCallback
 
 

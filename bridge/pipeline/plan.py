@@ -20,7 +20,7 @@ from bridge.planning.rows import Row, Status
 from bridge.planning.sections import Framework
 from bridge.planning.selection import Selection, globs
 from bridge.reports.results import Plan
-from bridge.rules.statements import Rules, as_data, collect
+from bridge.rules.rule_lists import Rules, as_data, collect
 from bridge.types import ByteSize, DTypeLike, LearningRate
 
 _DIRECTIONS = {"to_jax": Direction.TO_JAX, "to_torch": Direction.TO_TORCH}

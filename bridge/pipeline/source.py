@@ -22,7 +22,7 @@ from bridge.formats.checkpoint import Checkpoint
 from bridge.pipeline.checkpoints import open_checkpoint
 from bridge.pipeline.identity import check_same
 from bridge.planning.selection import Selection
-from bridge.rules.statements import Rules, named_sizes
+from bridge.rules.rule_lists import Rules, named_sizes
 from bridge.storage.store import Location
 
 

@@ -23,7 +23,7 @@ from bridge.planning.provenance import Provenance
 from bridge.planning.result import Planned
 from bridge.planning.selection import Selection
 from bridge.reports.results import Report
-from bridge.rules.statements import from_data
+from bridge.rules.rule_lists import from_data
 from bridge.types import ProgressCallback
 
 

@@ -21,7 +21,8 @@ from bridge.planning.rows import Status
 from bridge.planning.sections import Framework, StateSections, segments
 from bridge.rules.binding import Matcher
 from bridge.rules.bound_rules import WEIGHT, BoundRule, Scaling
-from bridge.rules.statements import Keep, Rule, Rules, Sections, Skip, Tie, of_kind, sections_of
+from bridge.rules.rule_lists import Rules, of_kind, sections_of
+from bridge.rules.statements import Keep, Rule, Sections, Skip, Tie
 
 _SAME_NAME = Rule("{path*}", "{path*}")
 _KEPT_BYTES = 1 << 16  # a larger tensor that a Keep covers is not worth a place in bridge.json

@@ -108,7 +108,7 @@ def _evident_partners(
 
 
 def _rearranges(rule: BoundRule) -> bool:
-    return bool(rule.layout) or rule.changes_values()
+    return rule.rearranges or rule.changes_values()
 
 
 def _source_shapes(rules: Iterable[BoundRule]) -> dict[str, Shape]:

@@ -13,7 +13,8 @@ from bridge.planning.rows import Status
 from bridge.planning.sections import Framework, StateSections
 from bridge.planning.selection import without
 from bridge.rules.binding import Matcher
-from bridge.rules.statements import Rules, Skip
+from bridge.rules.rule_lists import Rules
+from bridge.rules.statements import Skip
 
 _REASON = "its source is excluded"
 _OUTCOMES = {

@@ -30,7 +30,7 @@ from bridge.planning.optimizer.torch_to_optax import ToOptax, with_stateless_opt
 from bridge.planning.request import Request
 from bridge.planning.result import Planned, assemble
 from bridge.planning.sections import Framework, StateSections
-from bridge.rules.statements import sections_of
+from bridge.rules.rule_lists import sections_of
 
 
 def make_plan(tree: Any, request: Request, *, probe: bool = True) -> Planned:

@@ -11,7 +11,8 @@ from bridge.core.errors import BridgeError
 from bridge.planning.casts import Roles
 from bridge.planning.sections import Framework, StateSections, detect_sections
 from bridge.planning.selection import Selection
-from bridge.rules.statements import Keep, Rules, Skip
+from bridge.rules.rule_lists import Rules
+from bridge.rules.statements import Keep, Skip
 from bridge.types import LearningRate
 
 NO_LIKE: Any = object()

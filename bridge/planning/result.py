@@ -16,7 +16,7 @@ from bridge.planning.provenance import Provenance
 from bridge.planning.rows import Row, Status, describe
 from bridge.planning.selection import Selected
 from bridge.reports.results import Entry
-from bridge.rules.statements import as_data
+from bridge.rules.rule_lists import as_data
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.tree import KeyPath, branch, children, dotted, flatten, slashed
 from bridge.core.values import Refused
 from bridge.rules.binding import Matcher
-from bridge.rules.statements import Keep, Rule, Rules, Skip, of_kind, sections_of
+from bridge.rules.rule_lists import Rules, of_kind, sections_of
+from bridge.rules.statements import Keep, Rule, Skip
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 _OPTIMIZER_KEYS = ("optim", "optimizer", "optimizers", "optimizer_state_dict", "optimizer_states")

@@ -16,7 +16,7 @@ from bridge.planning.request import Direction, Request
 from bridge.planning.result import Planned
 from bridge.planning.sections import Framework, StateSections
 from bridge.planning.selection import Selection
-from bridge.rules.statements import from_data
+from bridge.rules.rule_lists import from_data
 
 Sources = Mapping[KeyPath, Sequence[KeyPath]]
 

@@ -15,7 +15,8 @@ from bridge.optimizers.torch_form import TorchState
 from bridge.planning.context import MappedTensor, PlanContext
 from bridge.planning.rows import Status
 from bridge.planning.sections import StateSections, root_and_prefix, template_shapes
-from bridge.rules.statements import Rule, Tie, of_kind
+from bridge.rules.rule_lists import of_kind
+from bridge.rules.statements import Rule, Tie
 from bridge.rules.suggestions import Neighbours, one_sided
 
 _FLOAT32_BYTES = 4

@@ -1,23 +1,19 @@
 """The statements that describe how a torch model's names and shapes correspond to a JAX model's."""
 
 import math
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields, replace
-from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from dataclasses import KW_ONLY, MISSING, Field, dataclass, field, fields
+from typing import Any, ClassVar
 
 from bridge.core.errors import BridgeError, InvalidValue
 from bridge.rules import layouts
 from bridge.rules.layouts import REST, Axes
 from bridge.rules.patterns import placeholders
-from bridge.types import PathLike, RulesLike
 
 Size = int | str | Sequence[str] | Mapping[str, int | str]  # a length or its name, labels, or each label's width
 ROOT_SCALE = re.compile(r"(?P<reciprocal>1\s*/\s*)?sqrt\((?P<axes>[\w ]+)\)")
-T = TypeVar("T")
 
 
 class Statement:
@@ -370,167 +366,3 @@ def _is_pair_of_paths(pair: object) -> bool:
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         return False
     return all(isinstance(path, str) and path.strip("/") for path in pair)
-
-
-# The heading of each kind of statement, in rules files and in bridge.json.
-KINDS: dict[str, type[Statement]] = {
-    "rule": Rule,
-    "fuse": Fuse,
-    "skip": Skip,
-    "keep": Keep,
-    "tie": Tie,
-    "sections": Sections,
-}
-
-
-class Rules(list[Statement]):
-    """A list of statements that can be read from and written as TOML.
-
-    Wherever rules are taken, a plain list will do too.
-
-    Args:
-        iterable: The statements: any of `Rule`, `Fuse`, `Skip`, `Keep`, `Tie` and `Sections`.
-
-    Examples:
-        >>> import bridge
-        >>> rules = bridge.Rules([bridge.Rule("fc.weight", "fc/kernel", "o i -> i o")])
-        >>> rules.append(bridge.Skip(torch="*.inv_freq"))
-        >>> rules
-        Rules([
-            Rule(torch='fc.weight', jax='fc/kernel', layout='o i -> i o'),
-            Skip(torch='*.inv_freq'),
-        ])
-    """
-
-    @classmethod
-    def load(cls, path: PathLike) -> "Rules":
-        """Read a rules file.
-
-        Args:
-            path: A UTF-8 TOML file. Its tables are `[[rule]]`, `[[fuse]]`, `[[skip]]`, `[[keep]]`, `[[tie]]` and
-                `[sections]`, and their fields are the arguments of the classes with those names.
-
-        Returns:
-            The statements, with those of one kind together and in the file's order.
-
-        Raises:
-            BridgeError: If the file cannot be read, is not TOML, or has mistakes. It lists all of them.
-
-        Examples:
-            >>> import bridge, pathlib, tempfile
-            >>> with tempfile.TemporaryDirectory() as folder:
-            ...     path = pathlib.Path(folder, "rules.toml")
-            ...     _ = path.write_text('skip = [{ torch = "*.inv_freq" }]')
-            ...     bridge.Rules.load(path)[0]
-            Skip(torch='*.inv_freq')
-        """
-        from bridge.rules import rule_files  # pydantic is slow to import
-
-        return cls(rule_files.read(Path(path).expanduser(), KINDS))
-
-    def to_toml(self) -> str:
-        """Write the statements as a rules file.
-
-        Returns:
-            The text that `Rules.load` reads. Fields at their defaults are left out, and all `Sections` become one.
-
-        Examples:
-            >>> import bridge
-            >>> print(bridge.Rules([bridge.Tie("head.weight", to="embed.weight")]).to_toml(), end="")
-            [[tie]]
-            torch = "head.weight"
-            to = "embed.weight"
-        """
-        from bridge.rules import rule_files
-
-        return rule_files.write(as_data(self))
-
-    def __repr__(self) -> str:
-        lines = [f"    {statement!r}," for statement in self]
-        return "\n".join(["Rules([", *lines, "])"])
-
-
-def collect(rules: RulesLike) -> Rules:
-    """The statements in a `rules` argument: a statement, the path of a TOML file, or a list of those."""
-    if isinstance(rules, Statement):
-        return Rules([rules])
-    if isinstance(rules, str | os.PathLike):
-        return Rules.load(rules)
-    if isinstance(rules, Mapping | bytes) or not isinstance(rules or (), Iterable):
-        raise InvalidValue(f"rules must be Rule, Skip, Keep, Tie and Sections, or a TOML file's path, not {rules!r}.")
-
-    collected = Rules()
-    for part in rules or ():
-        collected += collect(part)
-    return collected
-
-
-def of_kind(rules: Sequence[Statement], kind: type[T]) -> list[T]:
-    """The statements of one class, in order."""
-    return [statement for statement in rules if isinstance(statement, kind)]
-
-
-def sections_of(rules: Sequence[Statement]) -> Sections:
-    """All the Sections as one. A later field replaces an earlier one."""
-    merged: dict[str, Any] = {}
-    for sections in of_kind(rules, Sections):
-        merged |= sections._data()
-    return Sections(**merged)
-
-
-def named_sizes(rules: Sequence[Statement]) -> list[str]:
-    """The sizes that the rules ask for by name."""
-    sizes: list[Size] = []
-    for statement in rules:
-        if isinstance(statement, Rule | Fuse):
-            sizes += statement.sizes.values()
-    widths: list[Size] = []
-    for size in sizes:
-        if isinstance(size, Mapping):
-            widths += size.values()
-    names = [size for size in sizes + widths if isinstance(size, str)]
-    return list(dict.fromkeys(names))
-
-
-def with_sizes(rules: Sequence[Statement], numbers: Mapping[str, int]) -> Rules:
-    """`rules`, with numbers in place of the names of sizes, where `numbers` has them."""
-    result = Rules()
-    for statement in rules:
-        if isinstance(statement, Rule | Fuse):
-            sizes = _with_numbers(statement.sizes, numbers)
-            if sizes != statement.sizes:
-                statement = replace(statement, sizes=sizes)
-        result.append(statement)
-    return result
-
-
-def _with_numbers(size: Any, numbers: Mapping[str, int]) -> Any:
-    if isinstance(size, Mapping):
-        return {key: _with_numbers(child, numbers) for key, child in size.items()}
-    if isinstance(size, str):
-        return numbers.get(size, size)
-    return size
-
-
-def as_data(rules: Sequence[Statement]) -> dict[str, Any]:
-    """The statements as a rules file and bridge.json hold them: a list for each kind, and one table of sections."""
-    data: dict[str, Any] = {}
-    for heading, kind in KINDS.items():
-        content: object
-        if kind is Sections:
-            content = sections_of(rules)._data()
-        else:
-            content = [statement._data() for statement in of_kind(rules, kind)]
-        if content:
-            data[heading] = content
-    return data
-
-
-def from_data(data: Mapping[str, Any]) -> Rules:
-    """The inverse of `as_data`."""
-    rules = Rules()
-    for heading, content in data.items():
-        kind = KINDS[heading]
-        tables = [content] if kind is Sections else content
-        rules += [kind(**table) for table in tables]
-    return rules

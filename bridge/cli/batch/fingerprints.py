@@ -16,7 +16,7 @@ from bridge.formats.manifest import Manifest
 from bridge.formats.safetensors import COPIED
 from bridge.pipeline.checkpoints import open_checkpoint, read_checkpoint
 from bridge.pipeline.convert import Conversion
-from bridge.rules.statements import as_data
+from bridge.rules.rule_lists import as_data
 from bridge.storage.local import disk_path, on_disk
 
 NOTE = "batch"  # in bridge.json's notes: a hash of the options, and of the files' names, sizes and times

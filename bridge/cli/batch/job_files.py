@@ -15,7 +15,7 @@ from bridge.core.errors import BridgeError, Problems, nearest
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.plan import Options, checked_options
 from bridge.rules.presets import make_preset
-from bridge.rules.statements import Rules, collect
+from bridge.rules.rule_lists import Rules, collect
 from bridge.rules.toml_files import TomlTable, read_toml, tables, validated
 from bridge.storage.locate import local_path
 

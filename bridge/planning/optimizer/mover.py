@@ -12,7 +12,8 @@ from bridge.planning.rows import Status
 from bridge.planning.sections import template_shapes
 from bridge.rules.binding import Matcher
 from bridge.rules.bound_rules import BoundRule, Scaling
-from bridge.rules.statements import Fuse, of_kind
+from bridge.rules.rule_lists import of_kind
+from bridge.rules.statements import Fuse
 
 
 class _Stage(NamedTuple):

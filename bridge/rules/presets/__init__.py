@@ -6,7 +6,7 @@ from typing import Any
 from bridge.core.errors import BridgeError
 from bridge.rules.presets import registry
 from bridge.rules.presets.settings import split_settings
-from bridge.rules.statements import Rules, collect, with_sizes
+from bridge.rules.rule_lists import Rules, collect, with_sizes
 
 
 def preset(name: str, **sizes: Any) -> Rules:
