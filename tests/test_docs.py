@@ -17,6 +17,11 @@ from examples import migration, tiny_torch
 from tests.support import DATA, ROOT, ranks, stock
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES_WITH_EXAMPLES = [
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for file in sorted(ROOT.glob("bridge/**/*.py"))
+    if ">>> " in file.read_text()
+]
 
 
 def blocks(page):
@@ -78,25 +83,9 @@ def test_links_lead_somewhere():
     assert links and not [link for page, link in links if not (page.parent / link).exists()]
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        "api",
-        "core.errors",
-        "core.sharding",
-        "core.tree",
-        "interop.orbax_reader",
-        "interop.orbax_writer",
-        "pytorch.gather",
-        "pytorch.get_state",
-        "pytorch.set_state",
-        "rules.statements",
-        "rules.presets",
-        "interop.to_optax",
-    ],
-)
+@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
 def test_docstrings(module):
-    result = doctest.testmod(importlib.import_module(f"bridge.{module}"))
+    result = doctest.testmod(importlib.import_module(module))
     assert result.attempted and not result.failed
 
 
