@@ -68,7 +68,7 @@ class _EntryReader:
         self._folder = folder
         self._manifest = manifest
         self._constants: dict[bytes, Any] = {}
-        self._plain: set[tuple] = set()  # the shapes, dtypes and lengths of the chunks that proved to be plain tensors
+        self._seen: set[tuple] = set()  # the shapes, dtypes and lengths of chunks that gave no cause to refuse
         whole_files = [entry_or_fault(_item_bytes, folder, (file, 0, end, None)) for file, end in ends.items()]
         self._lacks_data = any(isinstance(file, Faulty) for file in whole_files)
 
@@ -130,7 +130,7 @@ class _EntryReader:
         for transform in transforms or ():
             if transform != _ZSTD:
                 return Refused(f"is encoded with {transform!r}, and only zstd can be read")
-        if transforms or self._manifest.tree or (shape, dtype, length) in self._plain:
+        if transforms or self._manifest.tree or (shape, dtype, length) in self._seen:
             return None
         if length == math.prod(shape) * dtype.itemsize:
             return Refused(
@@ -138,10 +138,14 @@ class _EntryReader:
                 "default format"
             )
         data = _item_bytes(self._folder, item)
-        chunk = entry_or_fault(archive.read_value, data, self._folder.workspaces)
+        try:
+            chunk = archive.read_value(data, self._folder.workspaces)
+        except BridgeError:  # damage is for `verify` and the conversion to report
+            self._seen.add((shape, dtype, length))
+            return None
         if isinstance(chunk, LazyTensor) and _SUBCLASS not in data.head(256):
-            self._plain.add((shape, dtype, length))
-        if isinstance(chunk, Refused) and not isinstance(chunk, Faulty):  # damage is for `verify` to report
+            self._seen.add((shape, dtype, length))
+        if isinstance(chunk, Refused) and not isinstance(chunk, Faulty):
             return chunk
         return None
 
