@@ -1,5 +1,6 @@
 """What surrounds every command: the ranks of torchrun, signals, and where results and errors go."""
 
+import io
 import os
 import signal
 import sys
@@ -29,6 +30,8 @@ def session(shared: bool = False, dialect: Dialect = Dialect.COMMAND) -> Iterato
 
     It yields torchrun's ranks if the work can be `shared` and torchrun started this process, and else this one alone.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # cron's locale may lack a character of a key, or the arrow
     warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that staged output is removed
     try:

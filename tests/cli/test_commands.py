@@ -102,3 +102,9 @@ def test_a_terminal_shows_a_progress_bar_in_bytes(cli):
         check=True,
     )
     assert "584/584 bytes" in os.read(ours, 1 << 16).decode()
+
+
+def test_a_result_prints_where_stdout_takes_only_ascii(tmp_path):
+    source = stock.save({"größe": torch.ones(1)}, tmp_path / "in.pt", "torch")
+    result = stock.command("inspect", source, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.returncode == 0 and "gr\\xf6\\xdfe" in result.stdout
