@@ -204,7 +204,8 @@ def convert(
             changed.
         destination: The file or folder to write.
         to: The format: "orbax", "dcp", "safetensors" or "torch". By default the destination's suffix tells. With none,
-            an Orbax or JAX source gives "dcp" (or "safetensors", if `like` is that), and any other gives "orbax".
+            an Orbax or JAX source gives "dcp" (or "safetensors" or "orbax", if `like` is that or a pytree), and
+            any other gives "orbax".
         like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
             a checkpoint's path. Its arrays may be abstract or meta.
         rules: How names and layouts correspond: a `Rule` or another statement, a TOML file's path, or a list of those.
@@ -274,7 +275,7 @@ def plan(
         source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
             changed.
         to: The format: "orbax", "dcp", "safetensors" or "torch". By default an Orbax or JAX source gives "dcp" (or
-            "safetensors", if `like` is that), and any other gives "orbax".
+            "safetensors" or "orbax", if `like` is that or a pytree), and any other gives "orbax".
         like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
             a checkpoint's path. Its arrays may be abstract or meta.
         rules: How names and layouts correspond: a `Rule` or another statement, a TOML file's path, or a list of those.

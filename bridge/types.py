@@ -6,15 +6,21 @@ A module that begins with `from __future__ import annotations` shows these names
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, SupportsFloat, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, SupportsFloat, TypeAlias
 
 if TYPE_CHECKING:
-    import jax
-    import numpy as np
-    import torch
-    from flax import nnx
+    from flax.nnx import Module as NnxModule
+    from flax.nnx import Optimizer as NnxOptimizer
+    from jax.sharding import Mesh
+    from numpy import dtype as NumpyDType
+    from torch import dtype as TorchDType
+    from torch.distributed import ProcessGroup as TorchGroup
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.optim import Optimizer
 
     from bridge.rules.statements import Statement
+else:  # so that `typing.get_type_hints` works on the public functions, with no framework imported
+    NnxModule = NnxOptimizer = Mesh = NumpyDType = TorchDType = TorchGroup = DeviceMesh = Optimizer = Statement = Any
 
 
 class Array(Protocol):
@@ -35,13 +41,10 @@ class Dataclass(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
 
-# `Union` stands wherever a member is a string, which `|` does not accept at run time. A `Union` of one
-# string lets a signature say `JaxMesh | None`.
-
 PathLike: TypeAlias = str | os.PathLike[str]
 """A file or a folder. A checkpoint to read may also be `hf://ORG/NAME`."""
 
-Tree: TypeAlias = Union[Mapping[Any, Any], Sequence[Any], Array, Dataclass, "nnx.Module", "nnx.Optimizer"]
+Tree: TypeAlias = Mapping[Any, Any] | Sequence[Any] | Array | Dataclass | NnxModule | NnxOptimizer
 """State in memory: a state dict or a pytree, whose leaves are arrays and plain values."""
 
 Source: TypeAlias = PathLike | Tree
@@ -50,7 +53,7 @@ Source: TypeAlias = PathLike | Tree
 Like: TypeAlias = PathLike | Tree
 """A template that gives the destination its structure, dtypes and shardings. Its arrays may be abstract."""
 
-RulesLike: TypeAlias = Union["Statement", PathLike, Iterable["RulesLike"], None]
+RulesLike: TypeAlias = Statement | PathLike | Iterable["RulesLike"] | None
 """A `Rule` or another statement, the path of a TOML file of them, or a list of any of these."""
 
 Direction: TypeAlias = Literal["to_jax", "to_torch"]
@@ -59,7 +62,7 @@ Direction: TypeAlias = Literal["to_jax", "to_torch"]
 Format: TypeAlias = Literal["orbax", "dcp", "safetensors", "torch"]
 """A checkpoint format that can be written."""
 
-DTypeLike: TypeAlias = Union[str, type, "np.dtype[Any]", "torch.dtype"]
+DTypeLike: TypeAlias = str | type | NumpyDType | TorchDType
 """A floating-point dtype: a name such as "bfloat16", or torch's, JAX's or NumPy's object for it."""
 
 Schedule: TypeAlias = Callable[[Any], Any]
@@ -83,14 +86,14 @@ ProgressCallback: TypeAlias = Callable[[int, int], None]
 Progress: TypeAlias = bool | ProgressCallback | None
 """True for a bar, False for none, or a callback. None shows a bar in notebooks only."""
 
-JaxMesh: TypeAlias = Union["jax.sharding.Mesh"]
+JaxMesh: TypeAlias = Mesh
 """The devices that JAX arrays are sharded over."""
 
-TorchMesh: TypeAlias = Union["torch.distributed.device_mesh.DeviceMesh"]
+TorchMesh: TypeAlias = DeviceMesh
 """The ranks that DTensors are sharded over."""
 
-ProcessGroup: TypeAlias = Union["torch.distributed.ProcessGroup"]
+ProcessGroup: TypeAlias = TorchGroup
 """The ranks that take part in a collective call."""
 
-Optimizers: TypeAlias = Union["torch.optim.Optimizer", Iterable["torch.optim.Optimizer"]]
+Optimizers: TypeAlias = Optimizer | Iterable[Optimizer]
 """A model's torch optimizer, or several that each hold some of its parameters."""

@@ -1,10 +1,13 @@
 """What users rely on. Add to these, and never change or remove a line."""
 
+import copy
 import dataclasses
 import inspect
 import json
+import pickle
 import subprocess
 import sys
+import typing
 import zipfile
 from collections import OrderedDict
 
@@ -182,3 +185,22 @@ def test_a_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     code = f"import bridge; bridge.convert('{DATA}/torch-2.3/dcp', 'out'); print(bridge.__file__)"
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True, text=True)
     assert result.stdout.startswith(str(tmp_path)) and stock.load(tmp_path / "out", "orbax")["step"] == 7
+
+
+@pytest.mark.parametrize("name", bridge.__all__)
+def test_type_hints_resolve(name):
+    public = getattr(bridge, name)
+    annotated = public.__init__ if inspect.isclass(public) else public
+    assert typing.get_type_hints(annotated).keys() == getattr(annotated, "__annotations__", {}).keys()
+
+
+def test_rules_that_the_first_release_pickled():
+    expected = bridge.Rules([bridge.Rule("w", "kernel", "o i -> i o"), bridge.Skip(torch="rng"), bridge.Tie("a", "b")])
+    loaded = pickle.loads((DATA / "format-1-rules.pickle").read_bytes())
+    assert type(loaded) is bridge.Rules and loaded == expected
+
+
+def test_a_deep_copy_of_a_transformation_is_equal_to_it():
+    model = torch.nn.Linear(2, 2)
+    transformation = bridge.to_optax(bridge.get_state(model, torch.optim.AdamW(model.parameters())))
+    assert copy.deepcopy(transformation) == transformation

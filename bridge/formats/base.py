@@ -86,6 +86,8 @@ class Format(ABC):
         suffixes: The endings of a destination's name that choose it.
         dtypes: The names of the dtypes that it can hold.
         has_steps: Whether it can write a numbered step of a run.
+        keeps_manifest: Whether its writer stores bridge.json, and its reader returns it. Without that, an output has
+            no way back and no place for entries that `like` lacks, and a batch does not know it as its own.
         file_probes: Functions that recognise a file of this format, by the evidence that each goes on.
         folder_probes: The same for a folder.
     """
@@ -96,6 +98,7 @@ class Format(ABC):
     suffixes: tuple[str, ...]
     dtypes: Collection[str]
     has_steps = False
+    keeps_manifest = False
     file_probes: Mapping[Evidence, FileProbe] = {}
     folder_probes: Mapping[Evidence, FolderProbe] = {}
 

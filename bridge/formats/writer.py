@@ -41,6 +41,8 @@ class Footprint(NamedTuple):
 class Writer:
     """Lays a tree out in a format. Every rank builds an equal one, and any rank may write any block.
 
+    It must store every leaf of the tree, plain values too, or raise a `BridgeError` that names the leaf.
+
     Attributes:
         tensors: What is to be written, by name. A subclass fills it when it is made.
         shapes: The shape of each tensor's blocks, likewise.

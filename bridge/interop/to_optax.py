@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import optax
@@ -25,17 +25,14 @@ from bridge.planning.sections import Framework, StateSections
 from bridge.planning.selection import Selection, globs
 from bridge.pytrees.structure import path_of
 from bridge.rules.rule_lists import collect, from_data, sections_of
-from bridge.types import Globs, Like, RulesLike, Schedule, Source
-
-if TYPE_CHECKING:
-    import torch
+from bridge.types import Globs, Like, Optimizer, RulesLike, Schedule, Source
 
 _FROZEN = "frozen"  # the label of the parameters that do not move
 _NOT_BUILT = "No transformation was built."
 
 
 def to_optax(
-    source: Source | torch.optim.Optimizer,
+    source: Source | Optimizer,
     *,
     like: Like | None = None,
     rules: RulesLike = (),
@@ -251,6 +248,10 @@ class _Partition:
         self._branches = branches
         self._labels = labels
         self._used = used
+
+    def __deepcopy__(self, memo: dict[int, object]) -> _Partition:
+        """A transformation is part of a pytree's structure, so a copied train state must have an equal one."""
+        return self
 
     def init(self, params: optax.Params) -> optax.OptState:
         """The empty state for these parameters."""

@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex
 
 from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError, InvalidValue
+from bridge.core.text import folded_lines, listed
 from bridge.formats import dcp, orbax, registry, safetensors
 from bridge.formats.base import WriteRequest
 from bridge.formats.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ from bridge.pipeline.plan import one_of
 from bridge.pipeline.source import Source
 from bridge.pipeline.storable import storable_plan
 from bridge.planning.result import Planned
+from bridge.planning.rows import Status
 from bridge.planning.sections import Framework
 from bridge.storage.local import disk_path
 from bridge.storage.locate import locate
@@ -81,6 +83,14 @@ class Destination:
         if source.checkpoint:
             _check_apart(source.checkpoint, resolved, shown_as=location)
         return cls(resolved, format, None if step is None else item)
+
+    def manifest_notes(self, planned: Planned) -> list[str]:
+        """A warning, if the plan counts on a bridge.json that this format does not keep."""
+        if planned.origin is None or registry.named(self.format).keeps_manifest:
+            return []
+        stored = [entry.source for entry in planned.entries if entry.status == Status.STORED and entry.source]
+        lost = listed(["the way back", *folded_lines(stored)], 10)
+        return [f"A {self.format} checkpoint has no bridge.json, so these are not kept: {lost}."]
 
     def writer(
         self, planned: Planned, source: Source, like: Source | None, budget: Budget, notes: dict[str, Any]

@@ -225,7 +225,7 @@ class Report(Result):
         tensors: How many tensors were written or checked.
         nbytes: Their size in all.
         seconds: How long it took.
-        problems: Each mismatch or damaged entry that `verify` found.
+        problems: Each mismatch or failed checksum that `verify` found. A lost file or chunk raises instead.
         notes: Warnings and remarks.
         plan: The `Plan` that a conversion followed, or None for a verification.
 

@@ -103,3 +103,10 @@ def test_without_that_file_it_is_unknown(tmp_path):
     registry.unregister("toy")
     with pytest.raises(bridge.BridgeError, match="not a checkpoint in a known format"):
         bridge.inspect(save_with_numpy(STATE, tmp_path / "in.npys"))
+
+
+def test_what_only_a_bridge_json_would_keep_is_named(tmp_path):
+    like = {"layer.weight": STATE["layer.weight"], "layer.mask": STATE["layer.mask"]}
+    with pytest.warns(UserWarning) as caught:
+        bridge.convert({"model": like, "epoch": 3}, tmp_path / "out.npys", like={"model": like})
+    assert "these are not kept: the way back, epoch" in str(caught[-1].message)

@@ -35,6 +35,7 @@ class Dcp(Format):
     name = NAME
     title = "DCP"
     side = Framework.TORCH
+    keeps_manifest = True
     suffixes = (".dcp",)
     dtypes = dtypes.IN_TORCH
     file_probes = {Evidence.RESERVED_NAME: _refuse_part}

@@ -43,6 +43,7 @@ class Orbax(Format):
     name = NAME
     title = "Orbax"
     side = Framework.JAX
+    keeps_manifest = True
     suffixes = (".orbax",)
     dtypes = dtypes.IN_JAX
     has_steps = True

@@ -74,6 +74,7 @@ class Safetensors(Format):
     name = NAME
     title = "safetensors"
     side = Framework.TORCH
+    keeps_manifest = True
     suffixes = (SUFFIX,)
     dtypes = frozenset(dtypes.SAFETENSORS)
     file_probes = {Evidence.STRUCTURE: _by_header}

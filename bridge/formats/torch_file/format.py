@@ -35,6 +35,7 @@ class TorchFile(Format):
     name = NAME
     title = "torch.save"
     side = Framework.TORCH
+    keeps_manifest = True
     suffixes = SUFFIXES
     dtypes = dtypes.IN_TORCH
     file_probes = {Evidence.SIGNATURE: _by_magic_number}

@@ -25,7 +25,7 @@ def preset(name: str, **sizes: Any) -> Rules:
             checkpoints if they are left out.
 
     Returns:
-        A new list of rules, to pass as `rules`, add to, or write out with `to_toml`.
+        A new list of rules, to pass as `rules`, append to, or write out with `to_toml`.
 
     Raises:
         BridgeError: If there is no such preset, it cannot be loaded, or a setting is unknown, missing or wrong.

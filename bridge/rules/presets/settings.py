@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bridge.core.errors import InvalidValue, nearest
+from bridge.core.errors import InvalidValue, nearest, warn
 from bridge.core.remedies import setting
 
 # The sizes that any preset takes, and that stand in for their names in its rules.
@@ -29,6 +29,7 @@ _ALIASES = {
     "rope_type": "rope",
 }
 _IN_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a JSON object"}
+_USUAL_TYPES = {"Sequence": Sequence, "Mapping": Mapping, "Literal": typing.Literal, "Path": Path}
 _LISTS = (list, tuple, set, frozenset)
 
 
@@ -45,7 +46,7 @@ def split_settings(
     for given, value in settings.items():
         key = given if given in parameters else _ALIASES.get(given, given)
         if key in parameters:
-            arguments[key] = _converted(given, value, _type_of(parameters[key], function))
+            arguments[key] = _converted(given, value, _type_of(parameters[key], function, value))
         elif key in _SIZES:
             sizes[key] = _size(given, value)
         elif takes_any:
@@ -67,14 +68,17 @@ def _size(name: str, value: object) -> int:
     return int(text)
 
 
-def _type_of(parameter: inspect.Parameter, function: Callable[..., object]) -> Any:
+def _type_of(parameter: inspect.Parameter, function: Callable[..., object], value: object) -> Any:
     """A parameter's annotation, or else the type of its default, or else `str`."""
     if parameter.annotation is not parameter.empty:
         # Each is resolved alone, since another may name a type that is imported only for type checkers.
         holder = types.SimpleNamespace(__annotations__={"value": parameter.annotation})
         module = inspect.getmodule(function)
+        names = _USUAL_TYPES | (vars(module) if module else {})
         with suppress(NameError, AttributeError, SyntaxError, TypeError):
-            return typing.get_type_hints(holder, vars(module) if module else {})["value"]
+            return typing.get_type_hints(holder, names)["value"]
+        if isinstance(value, str):
+            warn(f"The type of {parameter.name}, {parameter.annotation}, is unknown. Its default's type is used.")
 
     default = parameter.default
     if default is parameter.empty or default is None:
