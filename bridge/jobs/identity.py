@@ -3,7 +3,7 @@
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from bridge.core.errors import InvalidValue
+from bridge.core.errors import InvalidValue, warn
 from bridge.core.team import Team
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines
@@ -22,9 +22,23 @@ class _Identity(NamedTuple):
 
 
 def check_same(checkpoint: Checkpoint, selection: Selection, team: Team) -> None:
-    """Raise on every rank, unless all have the same selected entries, as far as the metadata shows. Collective."""
+    """Raise on every rank if the selected entries differ, as far as the metadata shows. Collective.
+
+    A difference elsewhere gets a warning. It may be only a seed, or the one sign of another step's weights.
+    """
     if team.size == 1:
         return
+    anywhere = _disagreement(checkpoint, Selection(), team)
+    if not anywhere:
+        return
+    selected = _disagreement(checkpoint, selection, team)
+    if selected:
+        raise InvalidValue(*selected)
+    warn(" ".join(line.strip() for line in anywhere))
+
+
+def _disagreement(checkpoint: Checkpoint, selection: Selection, team: Team) -> list[str]:
+    """The lines of a message on how two ranks' checkpoints differ, or none if they do not. Collective."""
     own: list[_Identity] = []
 
     def digest() -> str:
@@ -32,15 +46,16 @@ def check_same(checkpoint: Checkpoint, selection: Selection, team: Team) -> None
         return _digest(sorted(own[0].facts.items()))
 
     if len(set(team.each(digest))) == 1:
-        return
-    (first_path, first), *others = team.exchange((checkpoint.path, own[0]))
+        return []
+    (first_path, first), *others = team.exchange((str(checkpoint.path), own[0]))
     for rank, (path, other) in zip(team.members[1:], others, strict=True):
         if lines := _differences(first, other):
-            raise InvalidValue(
+            headline = (
                 f"The ranks read different checkpoints: {first_path} on rank {team.members[0]}, and {path} on rank "
-                f"{rank}. Give every rank the same one, or a copy of it.",
-                *folded_lines(lines)[:_MOST_LINES],
+                f"{rank}. Give every rank the same one, or a copy of it."
             )
+            return [headline, *folded_lines(lines)[:_MOST_LINES]]
+    return []
 
 
 def _differences(first: _Identity, other: _Identity) -> list[str]:

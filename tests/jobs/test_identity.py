@@ -16,7 +16,8 @@ def _read(folder):
     mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
     like = {"w": distribute_tensor(torch.zeros(4), mesh, [Shard(0)])}
     for kind in "orbax", "dcp", "safetensors", "stock", "step":
-        with pytest.raises(bridge.BridgeError, match="different checkpoints"):
+        told = pytest.warns(UserWarning, match="different checkpoints.*step")  # only outside the selection
+        with told if kind == "step" else pytest.raises(bridge.BridgeError, match="different checkpoints"):
             bridge.to_torch(folder / f"{kind}{rank}", like=like, include="w")
         result = bridge.to_torch(folder / [f"{kind}1", f"{kind}-copy"][rank], like=like, include="w")
         assert result["w"].full_tensor().tolist() == [1.0] * 4
