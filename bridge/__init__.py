@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from bridge.api import convert, inspect, plan, to_jax, to_torch, verify
+    from bridge.api import convert, inspect, open, plan, to_jax, to_torch, verify
     from bridge.core.errors import BridgeError
     from bridge.core.tree import map_state
     from bridge.interop.infer_rules import infer_rules
@@ -41,6 +41,7 @@ __all__ = [
     "infer_rules",
     "inspect",
     "map_state",
+    "open",
     "plan",
     "preset",
     "set_state",
@@ -71,6 +72,7 @@ _MODULES = {
     "infer_rules": "bridge.interop.infer_rules",
     "inspect": "bridge.api",
     "map_state": "bridge.core.tree",
+    "open": "bridge.api",
     "plan": "bridge.api",
     "preset": "bridge.rules.presets",
     "set_state": "bridge.pytorch.set_state",

@@ -1,24 +1,28 @@
-"""The verbs: `to_jax`, `to_torch`, `convert`, `plan`, `inspect` and `verify`."""
+"""The verbs: `open`, `to_jax`, `to_torch`, `convert`, `plan`, `inspect` and `verify`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bridge.core.errors import warn
+from bridge.core.errors import InvalidType, warn
 from bridge.core.overflow import overflow_notes
 from bridge.core.ranks import Ranks, Reach
+from bridge.pipeline.checkpoints import open_checkpoint
 from bridge.pipeline.convert import Conversion
-from bridge.pipeline.destination import format_for, side_of
+from bridge.pipeline.destination import format_for, run_for, side_of
+from bridge.pipeline.ends import in_whole_shape, open_ends
 from bridge.pipeline.inspect import summarise
+from bridge.pipeline.opened import Opening, lazy_state
 from bridge.pipeline.plan import Options, plan_for, summarised
+from bridge.pipeline.reading import Reading
 from bridge.pipeline.source import Source as OpenSource
 from bridge.pipeline.source import is_path, open_source, ranks_for
 from bridge.pipeline.storable import storable_plan
 from bridge.pipeline.verify import run_verification
 from bridge.planning.result import Planned
-from bridge.planning.selection import Selection
 from bridge.reports.progress import shown
 from bridge.reports.results import Plan, Report, Summary
 from bridge.types import (
@@ -41,6 +45,49 @@ from bridge.types import (
 )
 
 
+def open(
+    source: PathLike, *, whole: bool = False, dequantize: bool = False, adapter: PathLike | None = None
+) -> Mapping[Any, Any]:
+    """Open a checkpoint as a read-only mapping of lazy tensors. It reads metadata only.
+
+    The result is a `source` or a `like` for every verb, alone or inside a dict, and still streams in constant memory.
+    A tensor has `shape` and `dtype`, and `tensor[...]` or `tensor[10:20]` reads just that part into NumPy. It is not
+    collective.
+
+    Args:
+        source: A checkpoint's path in any format, a trainer's folder, or `hf://ORG/NAME`. It is never changed.
+        whole: Give all that a trainer saved: "model" by parameter name, with the float32 masters where there are any,
+            "optim" as `get_state` has it, and the rest under further keys. Objects of unknown classes are carried
+            unopened. As `like`, the result makes `convert` write a folder that the trainer resumes from.
+        dequantize: Apply the scales of FP8 and MXFP4 weights, in float32, and drop them.
+        adapter: The path of a PEFT LoRA adapter, to merge into the weights as they are read.
+
+    Returns:
+        The checkpoint's entries, in nested mappings. Tied tensors are one object.
+
+    Raises:
+        BridgeError: If `source` is not a checkpoint or its metadata cannot be read, or if `dequantize` or `adapter`
+            does not fit it.
+
+    Examples:
+        >>> import bridge, tempfile, torch
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     torch.save({"weight": torch.arange(6).reshape(3, 2)}, f"{folder}/model.pt")
+        ...     weight = bridge.open(f"{folder}/model.pt")["weight"]
+        ...     weight.shape, weight[1:, 0].tolist()
+        ((3, 2), [2, 4])
+    """
+    if not is_path(source):
+        raise InvalidType(f"open takes a checkpoint's path, not {type(source).__name__}.")
+    reading = Reading(whole, dequantize, adapter)
+    checkpoint = open_checkpoint(source, reading)
+    if whole:
+        checkpoint = replace(checkpoint, tree=in_whole_shape(checkpoint))
+    for note in checkpoint.notes:
+        warn(note)
+    return lazy_state(Opening(source, reading, checkpoint))
+
+
 def to_jax(
     source: Source,
     *,
@@ -61,8 +108,8 @@ def to_jax(
     mesh must call it.
 
     Args:
-        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
-            changed.
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, what `open` returns, or a tree of torch, JAX or
+            NumPy arrays. It is never changed.
         like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
             a checkpoint's path. Its arrays may be abstract or meta.
         rules: How names and layouts correspond: a `Rule` or another statement, a TOML file's path, or a list of those.
@@ -98,7 +145,7 @@ def to_jax(
     from bridge.interop.into_jax import into_jax
 
     options = Options(rules, direction, None, subtree, include, exclude, dtype)
-    opened, template, ranks = _open(source, like, selection=options.selection)
+    opened, template, options, ranks = _open(source, like, options)
     planned = ranks.run_checked(lambda: plan_for(opened, "jax", template, options))
     build = partial(into_jax, planned, template, mesh, copy, ranks)
     return _load(build, opened, planned, ranks, progress)
@@ -125,8 +172,8 @@ def to_torch(
     mesh must call it.
 
     Args:
-        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
-            changed.
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, what `open` returns, or a tree of torch, JAX or
+            NumPy arrays. It is never changed.
         like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
             a checkpoint's path. Its arrays may be abstract or meta.
         rules: How names and layouts correspond: a `Rule` or another statement, a TOML file's path, or a list of those.
@@ -165,7 +212,7 @@ def to_torch(
     from bridge.pytorch.tied import warn_of_lost_ties
 
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
-    opened, template, ranks = _open(source, like, mesh, options.selection)
+    opened, template, options, ranks = _open(source, like, options, mesh)
     planned = ranks.run_checked(lambda: plan_for(opened, "torch", template, options))
     build = partial(into_torch, planned, mesh, copy, ranks)
     result = _load(build, opened, planned, ranks, progress)
@@ -200,9 +247,10 @@ def convert(
     source is converted by this process alone, unless `group` is given.
 
     Args:
-        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
-            changed.
-        destination: The file or folder to write.
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, what `open` returns, or a tree of torch, JAX or
+            NumPy arrays. It is never changed.
+        destination: The file or folder to write. If `like` is a trainer's checkpoint that was opened whole, it becomes
+            one of that kind, which the trainer resumes from.
         to: The format: "orbax", "dcp", "safetensors" or "torch". By default the destination's suffix tells. With none,
             an Orbax or JAX source gives "dcp" (or "safetensors" or "orbax", if `like` is that or a pytree), and
             any other gives "orbax".
@@ -272,8 +320,8 @@ def plan(
     With sharded live state this is collective: every rank of its mesh must call it.
 
     Args:
-        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
-            changed.
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, what `open` returns, or a tree of torch, JAX or
+            NumPy arrays. It is never changed.
         to: The format: "orbax", "dcp", "safetensors" or "torch". By default an Orbax or JAX source gives "dcp" (or
             "safetensors" or "orbax", if `like` is that or a pytree), and any other gives "orbax".
         like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
@@ -305,11 +353,12 @@ def plan(
         ('fc/kernel', (3, 2), 'exact')
     """
     options = Options(rules, direction, lr, subtree, include, exclude, dtype)
-    opened, template, _ = _open(source, like)
+    opened, template, options, _ = _open(source, like, options)
     format = format_for(opened, template, to)
     planned = plan_for(opened, side_of(format), template, options, written=True)
     storable_plan(planned, format, abstract=True)
-    return summarised(planned, format)
+    run = run_for(template, format)
+    return summarised(planned, run.trainer.name if run else format)
 
 
 def inspect(source: Source) -> Summary:
@@ -318,8 +367,8 @@ def inspect(source: Source) -> Summary:
     It reads no tensor data. With sharded live state this is collective: every rank of its mesh must call it.
 
     Args:
-        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
-            changed.
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, what `open` returns, or a tree of torch, JAX or
+            NumPy arrays. It is never changed.
 
     Returns:
         A `Summary`, which prints as a table.
@@ -333,8 +382,7 @@ def inspect(source: Source) -> Summary:
         >>> [(entry.name, entry.shape) for entry in summary.entries]
         [('fc.weight', (2, 3)), ('step', None)]
     """
-    opened, _, _ = _open(source, like=None)
-    return summarise(opened)
+    return summarise(open_source(source, ranks_for([source])))
 
 
 def verify(
@@ -357,8 +405,8 @@ def verify(
     call it.
 
     Args:
-        source: A checkpoint's path in any format, `hf://ORG/NAME`, or a tree of torch, JAX or NumPy arrays. It is never
-            changed.
+        source: A checkpoint's path in any format, `hf://ORG/NAME`, what `open` returns, or a tree of torch, JAX or
+            NumPy arrays. It is never changed.
         converted: What `source` was converted to, as a path or a tree. With none, only checksums are checked.
         like: A template for the destination's structure, dtypes and shardings: a pytree, an NNX module, a state dict or
             a checkpoint's path. Its arrays may be abstract or meta.
@@ -396,13 +444,13 @@ def verify(
 
 
 def _open(
-    source: Source, like: Like | None, mesh: TorchMesh | None = None, selection: Selection | None = None
-) -> tuple[OpenSource, OpenSource | None, Ranks]:
-    """The source and the template as lazy trees, and the ranks that hold them. Collective over those ranks."""
+    source: Source, like: Like | None, options: Options, mesh: TorchMesh | None = None
+) -> tuple[OpenSource, OpenSource | None, Options, Ranks]:
+    """The two ends as lazy trees, the options with their rules read, and the ranks that take part. Collective."""
     ranks = ranks_for([source, like, mesh])
-    opened = open_source(source, ranks, selection=selection)
-    template = None if like is None else open_source(like, ranks, "like")
-    return opened, template, ranks
+    options = ranks.run_checked(options.collected)
+    opened, template = open_ends(source, like, options, ranks, options.selection)
+    return opened, template, options, ranks
 
 
 def _load(

@@ -39,6 +39,9 @@ Subtree = Annotated[str | None, Option(metavar="P", help="Keep this branch, and 
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Keep only the dotted names that match.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Leave out the dotted names that match.")]
 Dtype = Annotated[str | None, Option(metavar="D", help="Cast the model's floating-point tensors, as to bfloat16.")]
+Whole = Annotated[bool, Option("--whole", help="Read all that a trainer saved, in SRC and in --like.")]
+Dequantize = Annotated[bool, Option("--dequantize", help="Apply the scales of FP8 and MXFP4 weights.")]
+Adapter = Annotated[str | None, Option(metavar="PATH", help="A PEFT LoRA adapter to merge into the weights.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show the plan, and write nothing.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
@@ -117,6 +120,9 @@ def convert(
     include: Include = None,
     exclude: Exclude = None,
     dtype: Dtype = None,
+    whole: Whole = False,
+    dequantize: Dequantize = False,
+    adapter: Adapter = None,
     max_memory: Annotated[str, Option(metavar="SIZE", help="A bound on each process's buffers.")] = "512MiB",
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a checkpoint at DST, once the new one is complete.")
@@ -127,11 +133,13 @@ def convert(
     """Convert a checkpoint. Under torchrun, the ranks share the work."""
     from bridge.pipeline.convert import Conversion
     from bridge.pipeline.plan import Options
+    from bridge.pipeline.reading import Reading
     from bridge.reports.progress import shown
 
     with session(shared=True) as ranks:
         statements = _rules(rules, preset, settings)
-        options = Options(statements, direction, lr or None, subtree, include, exclude, dtype)
+        reading = Reading(whole, dequantize, adapter)
+        options = Options(statements, direction, lr or None, subtree, include, exclude, dtype, reading=reading)
         _check_usage(options, to, max_memory)
         conversion = Conversion(source, destination, to, like, options, step, _items(item), max_memory, overwrite)
         prepared = conversion.prepare(ranks)
@@ -144,12 +152,19 @@ def convert(
 
 
 @app.command()
-def inspect(source: Source, json: Json = False) -> None:
+def inspect(
+    source: Source, whole: Whole = False, dequantize: Dequantize = False, adapter: Adapter = None, json: Json = False
+) -> None:
     """Show what a checkpoint holds, without reading its tensors."""
-    from bridge import api
+    from bridge.core.ranks import Ranks
+    from bridge.pipeline.ends import open_ends
+    from bridge.pipeline.inspect import summarise
+    from bridge.pipeline.plan import Options
+    from bridge.pipeline.reading import Reading
 
     with session() as ranks:
-        show(api.inspect(source), json, ranks)
+        opened, _ = open_ends(source, None, Options(reading=Reading(whole, dequantize, adapter)), Ranks())
+        show(summarise(opened), json, ranks)
 
 
 @app.command()
@@ -166,16 +181,21 @@ def verify(
     include: Include = None,
     exclude: Exclude = None,
     dtype: Dtype = None,
+    whole: Whole = False,
+    dequantize: Dequantize = False,
+    adapter: Adapter = None,
     json: Json = False,
 ) -> None:
     """Check a checkpoint's checksums, or compare two, bit for bit."""
     from bridge.pipeline.plan import Options
+    from bridge.pipeline.reading import Reading
     from bridge.pipeline.verify import run_verification
     from bridge.reports.progress import shown
 
     with session() as ranks:
         statements = _rules(rules, preset, settings)
-        options = Options(statements, direction, lr or None, subtree, include, exclude, dtype)
+        reading = Reading(whole, dequantize, adapter)
+        options = Options(statements, direction, lr or None, subtree, include, exclude, dtype, reading=reading)
         _check_usage(options)
         with shown(True) as progress:
             report = run_verification(source, converted, like, options, progress)

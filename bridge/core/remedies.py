@@ -44,6 +44,13 @@ def option(name: str, value: object = None) -> str:
     return " ".join(f"{flag} {_quoted(one)}" for one in values)
 
 
+def opening_with(flag: str) -> str:
+    """How to turn on one of `open`'s options, as a clause. In Python it names the flag too, for those who have both."""
+    if _dialects[-1] is Dialect.PYTHON:
+        return f"use bridge.open(..., {flag}=True), or --{flag} on the command line"
+    return f"pass {option(flag, True)}"
+
+
 def _quoted(value: object) -> str:
     """Text is always quoted, since folding may yet put braces in it."""
     quoted = shlex.quote(str(value))

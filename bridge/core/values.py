@@ -96,6 +96,22 @@ def built(value: Any, load: Callable[[LazyTensor], Any]) -> Any:
 
 
 @dataclass(frozen=True)
+class Opaque:
+    """An object of a class that statebridge does not know. It is carried as its pickle, and is never built.
+
+    Attributes:
+        name: The class or global, with its module.
+        parts: The opcodes that make the object, in runs. Between the runs stand the tensors that it holds.
+    """
+
+    name: str
+    parts: tuple[bytes | LazyTensor, ...]
+
+    def __repr__(self) -> str:
+        return f"<unopened {self.name}>"
+
+
+@dataclass(frozen=True)
 class Refused:
     """An entry that cannot be converted. It is an error only if it is selected."""
 

@@ -27,6 +27,7 @@ class Checkpoint:
         items: For an Orbax step, the items that were read.
         beside_strays: Whether that step also has folders that are not items.
         workspaces: What reading its compressed chunks keeps open.
+        parts: The other checkpoints that its tensors are read from, such as a trainer's files or an adapter.
     """
 
     location: Location
@@ -40,6 +41,7 @@ class Checkpoint:
     items: tuple[str, ...] = ()
     beside_strays: bool = False
     workspaces: Workspaces = field(default_factory=Workspaces)
+    parts: tuple["Checkpoint", ...] = ()
 
     @property
     def folder(self) -> Location:
@@ -56,3 +58,5 @@ class Checkpoint:
     def release(self) -> None:
         """Close the streams and temporary files that reading has left open. The checkpoint stays readable."""
         self.workspaces.release()
+        for part in self.parts:
+            part.release()

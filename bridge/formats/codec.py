@@ -13,7 +13,7 @@ from bridge.core import dtypes
 from bridge.core.roles import Role
 from bridge.core.tensor import AbstractTensor, LazyTensor, NumpyTensor
 from bridge.core.tree import KeyPath, children
-from bridge.core.values import HARMLESS, Pickled, Refused
+from bridge.core.values import HARMLESS, Opaque, Pickled, Refused
 from bridge.formats.pickles.objects import FACTORIES
 
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, defaultdict, Counter)}
@@ -67,6 +67,8 @@ class _Encoder:
         if isinstance(node, Pickled):
             recipe = self.encode((node.args, node.state, node.items, node.called))
             return {"object": node.name, "recipe": recipe}
+        if isinstance(node, Opaque):
+            return {"unopened": node.name, "parts": self.encode(list(node.parts))}
         if isinstance(node, np.generic):
             return {"numpy": dtypes.name_of(node.dtype), "data": _base64(node.tobytes())}
         if isinstance(node, bytes | bytearray):
@@ -126,6 +128,8 @@ class _Decoder:
             return tuple(map(self.decode, node["tuple"]))
         if "object" in node and node["object"] in HARMLESS:
             return Pickled(node["object"], *self.decode(node["recipe"]))
+        if "unopened" in node:
+            return Opaque(node["unopened"], tuple(self.decode(node["parts"])))
         scalar = _decode_scalar(node)
         if scalar is not None:
             return scalar

@@ -35,13 +35,16 @@ def _split_checksums(text: str) -> list[int]:
 
 
 def _origin_to_json(origin: Provenance) -> dict[str, Any]:
-    return {
+    record = {
         "direction": origin.direction,
         "rules": origin.rules,  # as a rules file spells them
         "sizes": origin.sizes,
         "had_like": origin.had_like,
         "tree": codec.encode(origin.tree, lambda path: None),
     }
+    if origin.trainer:
+        record["trainer"] = origin.trainer
+    return record
 
 
 def _origin_from_json(record: Mapping[str, Any]) -> Provenance:
@@ -51,6 +54,7 @@ def _origin_from_json(record: Mapping[str, Any]) -> Provenance:
         sizes=record["sizes"],
         had_like=record["had_like"],
         tree=codec.decode(record["tree"], lambda name, spec: spec),
+        trainer=record.get("trainer"),
     )
 
 

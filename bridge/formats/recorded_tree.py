@@ -6,9 +6,10 @@ from typing import Any
 from bridge.core.errors import parsing
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import dotted, flatten, walk
-from bridge.core.values import Faulty, Refused, entry_or_fault
+from bridge.core.values import Faulty, Opaque, Refused, entry_or_fault
 from bridge.formats import codec
 from bridge.formats.manifest import Manifest
+from bridge.formats.pickles.opaque import Unopened
 
 _PLAIN = (bool, int, float, str, bytes)
 
@@ -68,6 +69,8 @@ class _Restorer:
                 return self._fault(f"{name} has changed")
             return leaf
         own = self._own_leaves.get(name)
+        if isinstance(leaf, Opaque) and isinstance(own, Unopened):
+            return own.opaque()
         if isinstance(own, Refused):
             return own
         if isinstance(own, _PLAIN) and not codec.same_value(own, leaf):

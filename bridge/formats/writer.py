@@ -36,6 +36,7 @@ class Footprint(NamedTuple):
     is_folder: bool = True
     items: tuple[str, ...] = ()  # of an Orbax step
     companions: tuple[Location, ...] = ()  # the config and tokenizer files that are copied into it
+    trainer: str = ""  # the name of the trainer whose folder it is
 
 
 class Writer:

@@ -18,13 +18,14 @@ from bridge.optimizers import hyperparameters, torch_form
 from bridge.optimizers.torch_form import Group, TorchState
 from bridge.optimizers.updates import update_settings
 from bridge.pipeline.plan import Options, plan_for
+from bridge.pipeline.reading import Reading
 from bridge.pipeline.source import open_source, ranks_for
 from bridge.planning.preview import preview_parameters
 from bridge.planning.request import Request
 from bridge.planning.sections import Framework, StateSections
 from bridge.planning.selection import Selection, globs
 from bridge.pytrees.structure import path_of
-from bridge.rules.rule_lists import collect, from_data, sections_of
+from bridge.rules.rule_lists import Rules, collect, from_data, sections_of
 from bridge.types import Globs, Like, Optimizer, RulesLike, Schedule, Source
 
 _FROZEN = "frozen"  # the label of the parameters that do not move
@@ -119,8 +120,10 @@ def _open(
     source: Source, ranks: Ranks, given_rules: RulesLike, selection: Selection
 ) -> tuple[StateSections, Request, Sequence[str]]:
     """The selected part of the source in torch's form, the request to read it under, and the selection's warnings."""
-    opened = open_source(source, ranks)
     rules = collect(given_rules)
+    opened = open_source(source, ranks, reading=Reading(param_names=tuple(sections_of(rules).param_names)))
+    if opened.is_part_of_run and not _has_optimizer(opened.tree, rules):
+        opened.reopen_whole()
     for note in opened.notes:
         warn(note)
     origin = opened.checkpoint.manifest.origin if opened.checkpoint else None
@@ -131,6 +134,12 @@ def _open(
     remembered_sizes = origin.sizes if origin else {}
     request = Request(rules=rules, sizes=opened.config(rules) | remembered_sizes)
     return request.detect(tree, Framework.TORCH)[0], request, remarks
+
+
+def _has_optimizer(tree: Any, rules: Rules) -> bool:
+    """Whether a part of a trainer's checkpoint has an optimizer whose groups list their parameters."""
+    side = Request(rules=rules).detect(tree, Framework.TORCH, strict=False)[0]
+    return torch_form.read(side, allow_unnamed=True).grouped
 
 
 def _read_optimizer(side: StateSections, names: Sequence[str]) -> TorchState:

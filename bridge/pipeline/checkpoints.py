@@ -7,28 +7,84 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bridge.core.errors import BridgeError, NotACheckpoint, Unfinished, parsing
+from bridge.core.remedies import opening_with
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
 from bridge.core.tree import flatten
 from bridge.core.values import Refused
 from bridge.formats import detect, hub, orbax, registry, shard_index, side_files, torch_file
 from bridge.formats.checkpoint import Checkpoint
+from bridge.formats.pickles.opaque import carried
+from bridge.pipeline.reading import AS_STORED, Reading
 from bridge.storage.locate import locate
 from bridge.storage.store import Location
-from bridge.trainers.registry import trainers
+from bridge.trainers.base import Run
+from bridge.trainers.lora import merged
+from bridge.trainers.quantized import dequantized
+from bridge.trainers.registry import trainer_of, trainers
 
 _SEARCH_DEPTH = 2  # how far below a folder that is no checkpoint to look for one to suggest
 _MOST_TRIED = 3  # of those
 
 
-def open_checkpoint(source: str | os.PathLike[str] | Location) -> Checkpoint:
+def open_checkpoint(source: str | os.PathLike[str] | Location, reading: Reading = AS_STORED) -> Checkpoint:
     """Read a checkpoint's metadata, and name in its notes whatever else in its folder may hold state."""
-    remote_files: list[str] = []
+    location, remote_files = _fetched(source)
+    checkpoint = read_run(location, reading) or read_checkpoint(location)
+    if reading.whole and not isinstance(checkpoint, Run):
+        checkpoint = replace(checkpoint, tree=carried(checkpoint.tree))
+    checkpoint = _accounted(checkpoint, source, remote_files)
+
+    if reading.dequantize:
+        with parsing(location):
+            checkpoint = dequantized(checkpoint)
+    elif location.is_folder():
+        checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *side_files.quantization_warning(location)))
+    if reading.adapter is not None:
+        adapter_location, _ = _fetched(reading.adapter)
+        adapter = read_checkpoint(adapter_location)
+        with parsing(adapter_location):
+            checkpoint = merged(checkpoint, adapter)
+    return checkpoint
+
+
+def read_run(location: Location, reading: Reading) -> Run | None:
+    """All that a trainer saved at `location`, if `reading` asks for that, or if nothing less has any sense."""
+    with parsing(location):
+        if not (reading.whole or location.is_folder()):
+            return None
+        trainer = trainer_of(location)
+        if trainer and (reading.whole or trainer.opens_whole(location)):
+            return trainer.read(location, reading.param_names)
+    return None
+
+
+def is_part_of_run(checkpoint: Checkpoint) -> bool:
+    """Whether a trainer saved it, and it was not opened whole."""
+    with parsing(checkpoint.location):
+        return not isinstance(checkpoint, Run) and trainer_of(checkpoint.location) is not None
+
+
+def read_checkpoint(location: Location) -> Checkpoint:
+    """The checkpoint at `location` as its format has it, with no account of what lies beside it."""
+    with parsing(location):
+        checkpoint = _read_folder(location) if location.is_folder() else detect.read_file(location)
+        for trainer in trainers():
+            checkpoint = trainer.amend(checkpoint)
+        return checkpoint
+
+
+def _fetched(source: str | os.PathLike[str] | Location) -> tuple[Location, list[str]]:
+    """Where a source is on this machine and, if it came from the Hub, all the files that it has there."""
     if isinstance(source, str) and source.startswith("hf://"):
-        location, remote_files = hub.download(source)
-    else:
-        location = locate(source)
-    checkpoint = read_checkpoint(location)
+        return hub.download(source)
+    return locate(source), []
+
+
+def _accounted(checkpoint: Checkpoint, source: object, remote_files: list[str]) -> Checkpoint:
+    """`checkpoint`, with what was left of its folder."""
+    location = checkpoint.location
+    is_run = isinstance(checkpoint, Run)
     with parsing(location):
         if not location.is_folder():
             return replace(checkpoint, notes=(*checkpoint.notes, *_file_warnings(location)))
@@ -36,23 +92,21 @@ def open_checkpoint(source: str | os.PathLike[str] | Location) -> Checkpoint:
     left += _not_downloaded(location, remote_files)
 
     notes = []
-    if left:
+    if left and not is_run:
         _check_has_weights(checkpoint, left)
-        notes.append(side_files.warning(source, left))
-    elif _is_side_file(checkpoint):
+    if left:
+        warning = side_files.warning(source, left)
+        if is_part_of_run(checkpoint):
+            warning += f" {whole_remedy()}"
+        notes.append(warning)
+    elif not is_run and _is_side_file(checkpoint):
         notes.append(f"{source} has no weights. All that is read is {listed(sorted(checkpoint.files))}.")
-    notes += checkpoint.notes
-    notes += side_files.quantization_warning(location)
-    return replace(checkpoint, left=tuple(left), notes=tuple(notes))
+    return replace(checkpoint, left=tuple(left), notes=(*notes, *checkpoint.notes))
 
 
-def read_checkpoint(location: Location) -> Checkpoint:
-    """The checkpoint at `location`, with no account of what lies beside it."""
-    with parsing(location):
-        checkpoint = _read_folder(location) if location.is_folder() else detect.read_file(location)
-        for trainer in trainers():
-            checkpoint = trainer.amend(checkpoint)
-        return checkpoint
+def whole_remedy() -> str:
+    """The sentence that says how to read all of a trainer's folder."""
+    return f"To read all that the trainer saved, {opening_with('whole')}."
 
 
 def _read_folder(folder: Location) -> Checkpoint:
@@ -135,7 +189,7 @@ def _checkpoints_in(folder: Location, depth: int, prefix: str = "") -> Iterator[
         if name.startswith(".") or orbax.TEMPORARY in name:
             continue
         try:
-            match = detect.match_folder(folder / name)
+            match = detect.match_folder(folder / name) or trainer_of(folder / name)
         except OSError:
             continue
         if match:

@@ -12,11 +12,12 @@ from bridge.formats.writer import Writer
 from bridge.pipeline import write
 from bridge.pipeline.commit import preview_output
 from bridge.pipeline.destination import Destination, side_of
+from bridge.pipeline.ends import open_ends
 from bridge.pipeline.live_ranks import align_replicas
 from bridge.pipeline.plan import Options, plan_for, summarised
-from bridge.pipeline.source import Source, open_source
+from bridge.pipeline.source import Source
 from bridge.reports.results import Plan, Report
-from bridge.rules.rule_lists import collect, sections_of
+from bridge.rules.rule_lists import sections_of
 from bridge.types import ProgressCallback
 
 
@@ -38,24 +39,25 @@ class Conversion:
     def prepare(self, ranks: Ranks) -> "Prepared":
         """Everything short of writing. Collective."""
         started = time.perf_counter()
-        source = open_source(self.source, ranks, selection=self.options.selection)
-        like = None if self.like is None else open_source(self.like, ranks, "like")
+        options = ranks.run_checked(self.options.collected)
+        source, like = open_ends(self.source, self.like, options, ranks, options.selection)
         replicas_differ = align_replicas(source, ranks)
-        return ranks.run_checked(lambda: self._plan(source, like, replicas_differ, started))
+        return ranks.run_checked(lambda: self._plan(source, like, options, replicas_differ, started))
 
-    def _plan(self, source: Source, like: Source | None, replicas_differ: bool, started: float) -> "Prepared":
-        options = replace(self.options, rules=collect(self.options.rules))
+    def _plan(
+        self, source: Source, like: Source | None, options: Options, replicas_differ: bool, started: float
+    ) -> "Prepared":
         destination = Destination.of(self.destination, source, like, self.to, self.step, self.item)
         planned = plan_for(source, side_of(destination.format), like, options, written=True)
         planned.notes.extend(self._step_notes(planned.count, sections_of(options.rules).step_offset))
-        planned.notes.extend(destination.manifest_notes(planned))
+        planned.notes.extend(destination.notes(planned, like))
         writer = destination.writer(planned, source, like, Budget.of(self.max_memory), self.notes)
         return Prepared(
             conversion=self,
             source=source,
             destination=destination,
             writer=writer,
-            plan=summarised(planned, destination.format),
+            plan=summarised(planned, destination.kind),
             replicas_differ=replicas_differ,
             started=started,
             warnings=list(planned.notes),

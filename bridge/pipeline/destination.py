@@ -8,7 +8,9 @@ from typing import Any, SupportsIndex
 from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError, InvalidValue
 from bridge.core.text import folded_lines, listed
-from bridge.formats import dcp, orbax, registry, safetensors
+from bridge.core.tree import dotted, flatten
+from bridge.core.values import Opaque
+from bridge.formats import dcp, orbax, pretrained, registry, safetensors, torch_file
 from bridge.formats.base import WriteRequest
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.manifest import Manifest
@@ -16,19 +18,23 @@ from bridge.formats.writer import Writer
 from bridge.pipeline.overwrite import check_source_is_safe
 from bridge.pipeline.plan import one_of
 from bridge.pipeline.source import Source
-from bridge.pipeline.storable import storable_plan
+from bridge.pipeline.storable import storable, storable_plan
 from bridge.planning.result import Planned
 from bridge.planning.rows import Status
 from bridge.planning.sections import Framework
 from bridge.storage.local import disk_path
 from bridge.storage.locate import locate
 from bridge.storage.store import Location
+from bridge.trainers.base import Run
+from bridge.trainers.parts import PartsWriter
 
 
 def format_for(source: Source, like: Source | None, to: str | None, suffix: str = "") -> str:
     """The name of the output's format: `to`, or else what the destination's suffix says, or else the other side's."""
     if to is not None:
         return one_of("to", to, registry.names())
+    if like and like.run:
+        return like.run.format
     by_suffix = registry.for_suffix(suffix)
     if by_suffix:
         return by_suffix.name
@@ -39,6 +45,13 @@ def format_for(source: Source, like: Source | None, to: str | None, suffix: str 
     if like and like.side == Framework.JAX:
         return orbax.NAME
     return dcp.NAME
+
+
+def run_for(like: Source | None, format: str) -> Run | None:
+    """The run whose kind of folder the output is: a whole `like`, unless the user has asked for another format."""
+    if like and like.run and like.run.format == format:
+        return like.run
+    return None
 
 
 def side_of(format: str) -> Framework:
@@ -54,11 +67,18 @@ class Destination:
         location: What is committed, with no link in its path. With a step, that is the step's folder.
         format: The name of its format.
         item: For a step, its item, or one for each top-level key. Otherwise None.
+        run: The whole `like`, if the output is a folder that its trainer resumes from.
     """
 
     location: Location
     format: str
     item: str | Sequence[str] | None = None
+    run: Run | None = None
+
+    @property
+    def kind(self) -> str:
+        """What reports call it: its trainer or its format."""
+        return self.run.trainer.name if self.run else self.format
 
     @classmethod
     def of(
@@ -80,11 +100,31 @@ class Destination:
             format = format_for(source, like, to or orbax.NAME)
             location /= _step_name(step, format)
         resolved = location.resolve()  # a link to a checkpoint goes on pointing at the new one
-        if source.checkpoint:
-            _check_apart(source.checkpoint, resolved, shown_as=location)
-        return cls(resolved, format, None if step is None else item)
+        for checkpoint in source.checkpoints:
+            _check_apart(checkpoint, resolved, shown_as=location)
+        return cls(resolved, format, None if step is None else item, run_for(like, format))
 
-    def manifest_notes(self, planned: Planned) -> list[str]:
+    def notes(self, planned: Planned, like: Source | None) -> list[str]:
+        """Warnings of what the output will lack, and of what it holds unopened."""
+        if self.run:
+            left = self.run.left
+            return [f"{self.run.location} also holds {', '.join(left)}. The output has no such thing."] if left else []
+        notes = [*self._manifest_notes(planned), *self._opaque_notes(planned)]
+        if like and like.run:
+            notes.append(f"The output is a {self.format} checkpoint, and no folder that like's trainer resumes from.")
+        return notes
+
+    def _opaque_notes(self, planned: Planned) -> list[str]:
+        leaves = flatten(planned.tree)
+        names = [dotted(path) for path, leaf in leaves.items() if isinstance(leaf, Opaque)]
+        if not names or self.format not in (dcp.NAME, torch_file.NAME):
+            return []
+        return [
+            f"The pickles of {listed(folded_lines(names), 10)} are written as they were, unopened. Loading them runs "
+            "their classes' code, so trust the output no more than its source."
+        ]
+
+    def _manifest_notes(self, planned: Planned) -> list[str]:
         """A warning, if the plan counts on a bridge.json that this format does not keep."""
         if planned.origin is None or registry.named(self.format).keeps_manifest:
             return []
@@ -96,6 +136,8 @@ class Destination:
         self, planned: Planned, source: Source, like: Source | None, budget: Budget, notes: dict[str, Any]
     ) -> Writer:
         """The writer of a plan's tree. `notes` go in its bridge.json. Raises if the format cannot hold the tree."""
+        if self.run:
+            return run_writer(self.run, planned, Manifest(notes=notes), budget)
         tree, origin = storable_plan(planned, self.format)
         request = WriteRequest(
             tree=tree,
@@ -106,6 +148,13 @@ class Destination:
             like=like.checkpoint if like else None,
         )
         return registry.named(self.format).writer(request)
+
+
+def run_writer(run: Run, planned: Planned, manifest: Manifest, budget: Budget) -> Writer:
+    """The writer of a folder like `run`'s. It keeps no way back, since the trainer will go on to change the state."""
+    tree = storable(planned.tree, torch_file.NAME, planned.remedy)
+    companions = pretrained.companions_in(run.location) if run.location.is_folder() else []
+    return PartsWriter(tree, manifest, budget, run.layout(tree), run.trainer.name, companions)
 
 
 def _step_name(step: int, format: str) -> str:
@@ -123,6 +172,9 @@ def _check_apart(source: Checkpoint, destination: Location, shown_as: Location) 
     if relation:
         raise BridgeError(f"The destination {shown_as} {relation} the source. Choose a place beside it.")
     check_source_is_safe(source, disk_path(destination))
+    for part in source.parts:
+        if not part.location.path.is_relative_to(source.location.path):  # an adapter
+            _check_apart(part, destination, shown_as)
 
 
 def _relation(first: Location, second: Location) -> str | None:

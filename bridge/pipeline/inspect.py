@@ -20,15 +20,13 @@ def summarise(source: Source) -> Summary:
     items = _items(source.tree)
     tensors = [item for item in items if item.shape is not None]
     notes = source.notes
-    format = "memory"
     if source.checkpoint:
-        format = source.checkpoint.format
         origin = source.checkpoint.manifest.origin
         if origin and origin.direction:
             notes += ("Its bridge.json has the way back to the checkpoint that it was made from.",)
     return Summary(
         source=source.label,
-        format=format,
+        format=source.format,
         tensors=len(tensors),
         nbytes=sum(item.nbytes for item in tensors),
         entries=tuple(items),

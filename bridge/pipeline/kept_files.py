@@ -13,8 +13,9 @@ from bridge.formats import orbax
 from bridge.formats.folder import CheckpointFolder
 from bridge.formats.orbax.pytree import step_metadata
 from bridge.formats.writer import Footprint
-from bridge.pipeline.checkpoints import read_checkpoint
+from bridge.pipeline.checkpoints import read_checkpoint, read_run
 from bridge.pipeline.overwrite import Replacement
+from bridge.pipeline.reading import Reading
 from bridge.storage.local import on_disk
 
 _READ = 0o444
@@ -42,7 +43,7 @@ def inherit(new: Path, replacement: Replacement, footprint: Footprint) -> None:
     _give_permissions(new, written, replacement)
     link_kept(old, new, replacement)
     if kept:
-        _check_reads_as_written(new, written - companions, replacement, kept)
+        _check_reads_as_written(new, written - companions, replacement, kept, footprint)
     if new.is_dir() and old.is_dir():
         _copy_folder_status(old, new)
 
@@ -143,10 +144,13 @@ def _keep_step_metadata(old: Path, new: Path) -> None:
     (new / orbax.STEP).write_text(json.dumps(metadata))
 
 
-def _check_reads_as_written(new: Path, written: set[str], replacement: Replacement, kept: list[str]) -> None:
+def _check_reads_as_written(
+    new: Path, written: set[str], replacement: Replacement, kept: list[str], footprint: Footprint
+) -> None:
     """A file that stays, such as the rest of an older save, could be read in place of the new checkpoint."""
     with suppress(BridgeError):
-        if written <= read_checkpoint(on_disk(new)).files:
+        run = read_run(on_disk(new), Reading(whole=True)) if footprint.trainer else None
+        if written <= (run or read_checkpoint(on_disk(new))).files:
             return
     raise BridgeError(
         f"{replacement.path} is not overwritten: it also holds {listed(kept)}, and the new checkpoint could not be "

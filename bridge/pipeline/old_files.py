@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, parsing
 from bridge.core.remedies import option
 from bridge.core.text import listed
 from bridge.formats import detect, orbax, registry, shard_index
@@ -12,6 +12,7 @@ from bridge.formats.orbax.reader import is_step, read_item
 from bridge.formats.writer import Footprint
 from bridge.pipeline.checkpoints import read_checkpoint
 from bridge.storage.store import Location
+from bridge.trainers.registry import trainer_of
 
 _ELSEWHERE = "Remove it, or choose another name."
 _STEP_FILES = (orbax.STEP, orbax.COMMITTED, Manifest.FILE)
@@ -28,7 +29,24 @@ def old_files(destination: Location, footprint: Footprint) -> set[str]:
         return {""}
     if footprint.items and is_step(destination):
         return _step_files(destination, footprint.items)
+    if footprint.trainer:
+        return _run_files(destination, footprint.trainer)
     return _folder_files(destination)
+
+
+def _run_files(folder: Location, trainer: str) -> set[str]:
+    """A trainer's folder replaces one of its own kind whole. Of any other, it replaces what a checkpoint would."""
+    found = trainer_of(folder)
+    if found is None or found.name != trainer:
+        return _folder_files(folder)
+    try:
+        with parsing(folder):
+            old = found.read(folder, param_names=())
+    except BridgeError as error:
+        raise BridgeError(f"it is not exactly one checkpoint. {_ELSEWHERE} Reading it gives: {error}") from error
+    if not old.is_alone:
+        raise BridgeError("it holds several steps of a run. Choose another name.")
+    return set(old.files)
 
 
 def _check_is_whole_checkpoint(file: Location) -> None:

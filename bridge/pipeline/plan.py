@@ -5,11 +5,13 @@ from typing import Any
 
 from bridge.core import dtypes
 from bridge.core.budget import parse_size
-from bridge.core.errors import InvalidValue, nearest
+from bridge.core.errors import BridgeError, InvalidValue, nearest
 from bridge.core.remedies import option
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import dotted, flatten
 from bridge.formats import registry
+from bridge.pipeline.checkpoints import whole_remedy
+from bridge.pipeline.reading import AS_STORED, Reading
 from bridge.pipeline.source import Source
 from bridge.planning import undo
 from bridge.planning.planner import make_plan
@@ -21,6 +23,7 @@ from bridge.planning.sections import Framework
 from bridge.planning.selection import Selection, globs
 from bridge.reports.results import Plan
 from bridge.rules.rule_lists import Rules, as_data, collect
+from bridge.trainers import registry as trainers
 from bridge.types import ByteSize, DTypeLike, LearningRate
 
 _DIRECTIONS = {"to_jax": Direction.TO_JAX, "to_torch": Direction.TO_TORCH}
@@ -39,11 +42,16 @@ class Options:
     dtype: DTypeLike | None = None
     allow_unused: bool = False
     allow_missing: bool = False
+    reading: Reading = AS_STORED
 
     @property
     def selection(self) -> Selection:
         """Which of the source's entries take part."""
         return Selection(self.subtree, globs(self.include), globs(self.exclude))
+
+    def collected(self) -> "Options":
+        """The same, with the rules read from their files and their iterators."""
+        return replace(self, rules=collect(self.rules))
 
     def stated_direction(self) -> Direction | None:
         """The direction that the user gave, if any."""
@@ -95,6 +103,29 @@ def plan_for(source: Source, side: str, like: Source | None, options: Options, *
     Raises:
         BridgeError: With every problem at once.
     """
+    try:
+        return _plan_for(source, side, like, options, written)
+    except BridgeError as error:
+        if not (source.is_part_of_run and _has_optax(like, options)):
+            _add_whole_remedy(error, like)
+            raise
+    source.reopen_whole()  # its weights alone would have done, if the user had said what to do without the optimizer
+    return _plan_for(source, side, like, options, written)
+
+
+def _has_optax(like: Source | None, options: Options) -> bool:
+    if like is None or like.side == Framework.TORCH:
+        return False
+    return options.request().detect(like.tree, Framework.JAX, strict=False)[0].optax is not None
+
+
+def _add_whole_remedy(error: BridgeError, like: Source | None) -> None:
+    """Have a list of problems say so, if `like` has more that the source's entries could go to."""
+    if type(error) is BridgeError and like and like.is_part_of_run:
+        error.args += (f"like is a trainer's checkpoint. {whole_remedy()}",)
+
+
+def _plan_for(source: Source, side: str, like: Source | None, options: Options, written: bool) -> Planned:
     request = options.request()
     route = _Route(source.named_as(request.selection), side, like, options.stated_direction())
     source = route.source
@@ -133,6 +164,8 @@ class _Route:
             direction=self.stated or self._implied_direction(request.renames),
             like=self.like.tree if self.like else NO_LIKE,
             sizes=sizes,
+            clock=self.like.run.trainer if self.like and self.like.run else None,
+            trainer=self.source.run.trainer.name if self.source.run else None,
             within_torch=self.stated is None and self.source.side == self.side == Framework.TORCH,
         )
 
@@ -174,7 +207,7 @@ def _plan_way_back(route: _Route, request: Request, origin: Provenance) -> Plann
         remark = "The way back in the source's bridge.json is not used, since other rules are given."
         return replace(planned, remarks=[remark, *planned.remarks])
 
-    restored = undo.undo(stored, origin, request)
+    restored = undo.undo(stored, origin, replace(request, clock=trainers.named(origin.trainer)))
     rest = replace(request, rules=Rules() if has_same_rules else request.rules, lr=None)
     if request.selection.exclude:
         earlier_paths = [*flatten(stored), *flatten(origin.tree)]

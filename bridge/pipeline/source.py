@@ -19,11 +19,14 @@ from bridge.core.tree import children, flatten, is_instance, labels, walk
 from bridge.core.values import Refused, raise_faults
 from bridge.formats import registry
 from bridge.formats.checkpoint import Checkpoint
-from bridge.pipeline.checkpoints import open_checkpoint
+from bridge.pipeline.checkpoints import is_part_of_run, open_checkpoint
 from bridge.pipeline.identity import check_same
+from bridge.pipeline.opened import LazyArray, LazyState, Opening
+from bridge.pipeline.reading import AS_STORED, Reading
 from bridge.planning.selection import Selection
 from bridge.rules.rule_lists import Rules, named_sizes
 from bridge.storage.store import Location
+from bridge.trainers.base import Run
 
 
 @dataclass
@@ -34,33 +37,70 @@ class Source:
         tree: Its entries, with lazy tensors in place of arrays.
         side: "torch" or "jax", or "" for a tree that has neither's arrays.
         checkpoint: The checkpoint that it is, if it was given as a path.
-        given: What the user passed.
+        given: What the user passed. For all of a `bridge.open`, that is its path.
+        reading: How the checkpoint was opened.
+        members: The checkpoints that a tree in memory has tensors of, from `bridge.open`.
     """
 
     tree: Any
     side: str
     checkpoint: Checkpoint | None = None
     given: Any = None
+    reading: Reading = AS_STORED
+    members: tuple[Checkpoint, ...] = ()
+
+    @property
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        """Every checkpoint that it is read from."""
+        return (self.checkpoint,) if self.checkpoint else self.members
+
+    @property
+    def run(self) -> Run | None:
+        """The checkpoint, if it is all that a trainer saved."""
+        return self.checkpoint if isinstance(self.checkpoint, Run) else None
+
+    @property
+    def is_part_of_run(self) -> bool:
+        """Whether it is a trainer's checkpoint that was not opened whole."""
+        return self.checkpoint is not None and is_part_of_run(self.checkpoint)
+
+    def reopen_whole(self) -> None:
+        """Become all that the trainer saved."""
+        self.release()
+        self.reading = replace(self.reading, whole=True)
+        self.checkpoint = open_checkpoint(self.given, self.reading)
+        self.tree = self.checkpoint.tree
+
+    @property
+    def format(self) -> str:
+        """What reports call its kind: a format, a trainer, or "memory"."""
+        if self.run:
+            return self.run.trainer.name
+        return self.checkpoint.format if self.checkpoint else "memory"
 
     @property
     def label(self) -> str:
         """What reports call it."""
-        return os.fspath(self.given) if self.checkpoint else "state in memory"
+        if self.checkpoint:
+            return os.fspath(self.given)
+        return listed([str(member.location) for member in self.members]) or "state in memory"
 
     @property
     def notes(self) -> tuple[str, ...]:
         """Warnings of what the source holds and its tree does not."""
-        return self.checkpoint.notes if self.checkpoint else ()
+        return tuple(note for checkpoint in self.checkpoints for note in checkpoint.notes)
 
     @property
     def folder(self) -> Location | None:
-        """The folder that holds its files, if it has any."""
-        return self.checkpoint.folder if self.checkpoint else None
+        """The folder that holds its files, if it has any. Of several, this is the first's that has a config."""
+        folders = [checkpoint.folder for checkpoint in self.checkpoints]
+        with_config = (folder for folder in folders[:-1] if (folder / "config.json").is_file())
+        return next(with_config, folders[-1]) if folders else None
 
     def release(self) -> None:
         """Close the streams and temporary files that reading has left open. It stays readable."""
-        if self.checkpoint:
-            self.checkpoint.release()
+        for checkpoint in self.checkpoints:
+            checkpoint.release()
 
     def config(self, rules: Rules) -> dict[str, int]:
         """The sizes in a Hugging Face config.json beside the weights. It is read only if a rule names a size."""
@@ -123,23 +163,44 @@ def ranks_for(trees: Iterable[Any], group: Any = None, reach: Reach = Reach.MESH
     return ranks
 
 
-def open_source(given: Any, ranks: Ranks, what: str = "source", selection: Selection | None = None) -> Source:
+def open_source(
+    given: Any, ranks: Ranks, what: str = "source", selection: Selection | None = None, reading: Reading = AS_STORED
+) -> Source:
     """Open a checkpoint's metadata, or wrap a state's arrays as lazy tensors. Collective.
 
     Args:
-        given: A path, or a tree in memory.
+        given: A path, a tree in memory, or what `bridge.open` returned.
         ranks: The processes that open it together.
         what: The argument that it was given as, for messages. A "like" must have no faulty entry.
         selection: The entries of a checkpoint that must be the same on every rank. By default, all.
+        reading: How to open a path. What is open already takes only its `param_names`.
     """
-    if not is_path(given):
+    if isinstance(given, LazyState) and given.is_root:
+        opening = ranks.run_checked(lambda: _with_names(given.opening, reading.param_names))
+    elif is_path(given):
+        opening = ranks.run_checked(lambda: Opening(given, reading, open_checkpoint(given, reading)))
+    else:
         return _open_state(given, ranks, what)
-    checkpoint = ranks.run_checked(lambda: open_checkpoint(given))
+    checkpoint = opening.checkpoint
     if what == "like":
         raise_faults(checkpoint.tree)
     else:
         check_same(checkpoint, selection or Selection(), ranks)
-    return Source(checkpoint.tree, registry.named(checkpoint.format).side, checkpoint, given)
+    return Source(checkpoint.tree, _side_of(checkpoint), checkpoint, opening.path, opening.reading)
+
+
+def _with_names(opening: Opening, param_names: tuple[str, ...]) -> Opening:
+    """The names that the user gives win over those that a trainer's folder was opened with."""
+    if not param_names:
+        return opening
+    reading = replace(opening.reading, param_names=param_names)
+    if not isinstance(opening.checkpoint, Run):
+        return replace(opening, reading=reading)
+    return Opening(opening.path, reading, open_checkpoint(opening.path, reading))
+
+
+def _side_of(checkpoint: Checkpoint) -> str:
+    return registry.named(checkpoint.format).side
 
 
 def _open_state(given: Any, ranks: Ranks, what: str) -> Source:
@@ -152,13 +213,26 @@ def _open_state(given: Any, ranks: Ranks, what: str) -> Source:
     ranks.agree({names[path]: f"{leaf.dtype} {tuple(leaf.shape)}" for path, leaf in (in_torch | in_jax).items()})
 
     lazy = _lazy_arrays(in_jax | in_numpy)
-    side = "jax" if in_jax else ""
+    opened = {path: leaf for path, leaf in entries.items() if isinstance(leaf, LazyArray)}
+    lazy |= {path: leaf.tensor for path, leaf in opened.items()}
+    members = tuple(opening.checkpoint for opening in dict.fromkeys(leaf.opening for leaf in opened.values()))
+    sides = set(map(_side_of, members))
+    side = "jax" if in_jax or sides else ""
+    if "torch" in sides:
+        side = "torch"
     if in_torch:
         from bridge.pytorch.source import lazy_tensors
 
         lazy |= lazy_tensors(in_torch, ranks)
         side = "torch"
-    return Source(walk(lambda path, leaf: lazy.get(path, leaf), tree), side, given=given)
+    if members:
+        tree = given = walk(_as_plain_dict, tree)
+    return Source(walk(lambda path, leaf: lazy.get(path, leaf), tree), side, given=given, members=members)
+
+
+def _as_plain_dict(_: tuple, leaf: Any) -> Any:
+    """`walk` rebuilds every other mapping as a dict, and takes an empty one for a leaf."""
+    return {} if isinstance(leaf, LazyState) else leaf
 
 
 def _is_jax_array(leaf: object) -> bool:

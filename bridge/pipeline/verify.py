@@ -14,6 +14,7 @@ from bridge.core.values import Refused, raise_faults
 from bridge.formats.checkpoint import Checkpoint
 from bridge.pipeline.audit import absent_chunk_notes, audit
 from bridge.pipeline.differences import Pairs, by_name, differences, pair_up
+from bridge.pipeline.ends import open_ends, reading_beside
 from bridge.pipeline.live_ranks import check_processes
 from bridge.pipeline.plan import Options, plan_for
 from bridge.pipeline.source import Source, is_path, open_source, ranks_for
@@ -42,14 +43,15 @@ def run_verification(
     """Check `given` against its checksums, or against `converted`. Collective, if either is sharded live state."""
     started = time.perf_counter()
     ranks = ranks_for([side for side in (given, converted) if not is_path(side)], reach=Reach.ROOT)
-    source = open_source(given, ranks)
-    other = None if converted is None else open_source(converted, ranks)
+    options = ranks.run_checked(options.collected)
+    source, template = open_ends(given, None if converted is None else like, options, ranks)
+    other = None
     try:
-        if other:
-            template = None if like is None else open_source(like, ranks, "like")
+        if converted is not None:
+            other = _open_converted(converted, source, template, ranks)
             findings = _check_conversion(source, other, template, options, ranks, progress)
         elif source.checkpoint:
-            findings = _check_stored(source.checkpoint, options.selection, progress)
+            findings = _check_stored(replace(source.checkpoint, tree=source.tree), options.selection, progress)
         else:
             raise InvalidValue("A state in memory has no checksums. Give a path, or a second state to compare it with.")
     finally:
@@ -61,13 +63,19 @@ def run_verification(
         ok=not findings.faults,
         source=source.label,
         destination=other.label if other else None,
-        format=subject.checkpoint.format if subject.checkpoint else "memory",
+        format=subject.format,
         tensors=len(findings.checked),
         nbytes=sum(tensor.nbytes for tensor in findings.checked),
         seconds=time.perf_counter() - started,
         problems=tuple(findings.faults),
         notes=tuple(dict.fromkeys(findings.notes)),
     )
+
+
+def _open_converted(converted: Any, source: Source, like: Source | None, ranks: Ranks) -> Source:
+    """An output is read as the `like` that it was modelled on, and else as its source."""
+    reading = like.reading if like and like.run else reading_beside(source, source.reading)
+    return open_source(converted, ranks, reading=reading)
 
 
 def _tensors(tree: Any) -> list[LazyTensor]:
@@ -153,6 +161,8 @@ def _expected(source: Source, other: Source, like: Source | None, options: Optio
         options = replace(options, rules=rules, direction=options.direction or origin.direction)
         if like is None and origin.had_like:
             like = other
+    elif like is None and other.run and not source.run:
+        like = other
     return plan_for(source, other.side or source.side, like, options, written=True)
 
 

@@ -9,6 +9,7 @@ from bridge.core.tree import Index, KeyPath, branch, children, dotted, is_empty,
 from bridge.core.values import Refused
 from bridge.optimizers import optax_form
 from bridge.planning.builder import has_value
+from bridge.planning.clock import MODEL, OPTIMIZER
 from bridge.planning.context import MappedTensor, PlanContext
 from bridge.planning.optimizer.new_settings import new_setting
 from bridge.planning.sections import Framework, StateSections, is_under
@@ -176,7 +177,7 @@ def fill_from_like(context: PlanContext, torch_slots: Mapping[KeyPath, str]) -> 
 def _settle(context: PlanContext, path: KeyPath, leaf: Any, statement: Skip | Keep | None) -> bool:
     """Keep an entry of `like` or leave it out, if either is allowed. Returns whether it was."""
     is_usable = not isinstance(leaf, Refused)
-    if is_usable and has_value(leaf) and (statement or _needs_no_keep(context, leaf)):
+    if is_usable and has_value(leaf) and (statement or _needs_no_keep(context, path, leaf)):
         context.builder.keep(path, statement.reason if statement else "", statement)
         return True
     if isinstance(statement, Skip) or (statement and is_usable and context.request.undoing):
@@ -185,8 +186,10 @@ def _settle(context: PlanContext, path: KeyPath, leaf: Any, statement: Skip | Ke
     return False
 
 
-def _needs_no_keep(context: PlanContext, leaf: Any) -> bool:
+def _needs_no_keep(context: PlanContext, path: KeyPath, leaf: Any) -> bool:
     if is_empty(leaf) or context.request.undoing or context.request.allow_missing:
+        return True
+    if context.request.clock and path[0] not in (MODEL, OPTIMIZER):  # the rest of a trainer's state is its own affair
         return True
     # JAX's state has nothing for torch's groups and other plain values.
     return not (context.from_torch or context.by_name or isinstance(leaf, LazyTensor))

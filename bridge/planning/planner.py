@@ -24,7 +24,7 @@ from bridge.optimizers.torch_form import TorchState
 from bridge.planning import copies, exclusions, notices, passthrough, weights
 from bridge.planning.casts import Roles
 from bridge.planning.context import PlanContext
-from bridge.planning.optimizer import pairing, required, torch_to_torch
+from bridge.planning.optimizer import pairing, required, schedules, torch_to_torch
 from bridge.planning.optimizer.optax_to_torch import FromOptax
 from bridge.planning.optimizer.torch_to_optax import ToOptax, with_stateless_optimizer
 from bridge.planning.request import Request
@@ -268,6 +268,9 @@ def _plan_the_rest(context: PlanContext, slot_owners: Mapping[KeyPath, str]) -> 
     passthrough.pass_through(context)
     if context.target is None:
         return
+    if context.request.clock and context.source.torch_optimizers and context.target.torch_optimizers:
+        with context.builder.problems.about("the counters"):
+            schedules.follow(context, torch_form.read(context.target, allow_unnamed=True))
     passthrough.fill_from_like(context, slot_owners)
     if context.target.torch_optimizers and not context.request.undoing:
         groups = [group for _, state in pairing.each_optimizer(context.source) for group in state.groups]

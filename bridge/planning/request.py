@@ -9,6 +9,7 @@ import numpy as np
 
 from bridge.core.errors import BridgeError
 from bridge.planning.casts import Roles
+from bridge.planning.clock import Clock
 from bridge.planning.sections import Framework, StateSections, detect_sections
 from bridge.planning.selection import Selection
 from bridge.rules.rule_lists import Rules
@@ -61,6 +62,8 @@ class Request:
     undoing: bool = False  # `like` is the source that bridge.json remembers
     within_torch: bool = False  # both ends are torch's, and no direction is given, so rules may be mere renames
     earlier_names: Sequence[str] = ()  # what entries were called around an undo, which `exclude` may also mean
+    clock: Clock | None = None  # the trainer whose whole state `like` is
+    trainer: str | None = None  # the name of the one whose whole state the source is
 
     # The planner finds these itself.
     roles: Roles = field(default_factory=Roles)

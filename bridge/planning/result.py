@@ -116,7 +116,7 @@ def _provenance(context: PlanContext) -> Provenance | None:
     rules = as_data(request.rules)
     spelled = str(rules)
     sizes = {name: size for name, size in context.sizes.items() if repr(name) in spelled}
-    return Provenance(direction, rules, sizes, request.has_like, _abstract_source(context))
+    return Provenance(direction, rules, sizes, request.has_like, _abstract_source(context), request.trainer)
 
 
 def _abstract_source(context: PlanContext) -> Any:

@@ -29,15 +29,17 @@ def home_of(origin: Provenance) -> Framework:
 def undo(tree: Any, origin: Provenance, call: Request) -> Planned:
     """Plan the source that `tree` was converted from.
 
-    Of the user's `call`, this uses `lr` and `dtype`. The caller applies its selection to the result, by the result's
-    names. Here that serves for the `exclude` globs that match only the names in `tree`, and to get past a fault in
-    what is not wanted anyway.
+    Of the user's `call`, this uses `lr`, `dtype` and `clock`. The caller applies its selection to the result, by the
+    result's names. Here that serves for the `exclude` globs that match only the names in `tree`, and to get past a
+    fault in what is not wanted anyway.
     """
     selection = call.selection
     not_in_result = selection.idle_excludes(map(dotted, flatten(origin.tree)))
     in_neither = Selection(exclude=not_in_result).idle_excludes(map(dotted, flatten(tree)))
     only_in_tree = [glob for glob in not_in_result if glob not in in_neither]
-    request = replace(_way_back(origin), selection=Selection(exclude=only_in_tree), lr=call.lr, dtype=call.dtype)
+    request = replace(
+        _way_back(origin), selection=Selection(exclude=only_in_tree), lr=call.lr, dtype=call.dtype, clock=call.clock
+    )
     try:
         return make_plan(tree, request)
     except BridgeError:

@@ -25,6 +25,8 @@ _PLACEHOLDER = Refused(f"is DeepSpeed ZeRO 3's placeholder for weights that the 
 class DeepSpeed(Trainer):
     """Recognises ZeRO's files, so that its partitions and placeholders are never taken for a model."""
 
+    name = "deepspeed"
+
     def check_rank_files(self, folder: Location, names: Sequence[str]) -> None:
         """Refuse a folder with ZeRO's partitions."""
         partitions = list(filter(_PARTITION.fullmatch, names))

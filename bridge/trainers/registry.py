@@ -1,10 +1,14 @@
 """The training libraries whose folders are known."""
 
+from bridge.storage.store import Location
 from bridge.trainers.base import Trainer
 from bridge.trainers.deepspeed import DeepSpeed
 from bridge.trainers.hugging_face import HuggingFace
 
-_TRAINERS: list[Trainer] = [DeepSpeed(), HuggingFace()]
+_TRAINERS: list[Trainer] = [
+    DeepSpeed(),
+    HuggingFace(),
+]
 
 
 def register(trainer: Trainer) -> None:
@@ -15,3 +19,13 @@ def register(trainer: Trainer) -> None:
 def trainers() -> tuple[Trainer, ...]:
     """Every trainer."""
     return tuple(_TRAINERS)
+
+
+def trainer_of(location: Location) -> Trainer | None:
+    """The first trainer that recognises this file or folder as its own."""
+    return next((trainer for trainer in _TRAINERS if trainer.recognises(location)), None)
+
+
+def named(name: str | None) -> Trainer | None:
+    """The trainer of this name, if there is one."""
+    return next((trainer for trainer in _TRAINERS if trainer.name == name), None)

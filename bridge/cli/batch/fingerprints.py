@@ -14,8 +14,9 @@ from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.folder import CheckpointFolder
 from bridge.formats.manifest import Manifest
 from bridge.formats.safetensors import COPIED
-from bridge.pipeline.checkpoints import open_checkpoint, read_checkpoint
+from bridge.pipeline.checkpoints import open_checkpoint, read_checkpoint, read_run
 from bridge.pipeline.convert import Conversion
+from bridge.pipeline.reading import AS_STORED, Reading
 from bridge.rules.rule_lists import as_data
 from bridge.storage.local import disk_path, on_disk
 
@@ -55,12 +56,15 @@ def stamp_of(job: Conversion) -> str:
         f"dtype={options.dtype!r}, partial=False, lenient=False)"
     )
     text = f"({files(job.source)!r}, {files(job.like)!r}, {spelled}, {job.to!r}, {job.step!r}, {job.item!r})"
+    reading = options.reading
+    if reading != AS_STORED:
+        text += f" whole={reading.whole} dequantize={reading.dequantize} adapter={files(reading.adapter)!r}"
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
 def _inputs(job: Conversion) -> Iterator[Path]:
     """Every local file that the job may read, through links and indexes too."""
-    for given in (job.source, job.like):
+    for given in (job.source, job.like, job.options.reading.adapter):
         if given is None or is_on_hub(given):
             continue
         path = Path(given)
@@ -113,7 +117,8 @@ def _item_folder(destination: Path, item: str | Sequence[str]) -> Path:
 def export_at(destination: Path, item: str | Sequence[str] = ()) -> Checkpoint | None:
     """The whole output that a batch made at `destination`, if there is one. `item` is its name within a step."""
     with suppress(BridgeError):
-        export = read_checkpoint(on_disk(_item_folder(destination, item)))
+        location = on_disk(_item_folder(destination, item))
+        export = read_run(location, Reading(whole=True)) or read_checkpoint(location)
         raise_faults(export.tree)
         if NOTE in export.manifest.notes:
             return export
@@ -154,6 +159,11 @@ def is_ours(destination: Path, item: str | Sequence[str] = ()) -> bool:
     if destination.is_file():
         with suppress(BridgeError):
             return NOTE in read_checkpoint(on_disk(destination)).manifest.notes
+
+    with suppress(BridgeError):
+        run = read_run(on_disk(destination), Reading(whole=True))
+        if run and NOTE in run.manifest.notes:
+            return True
 
     folders = [destination]
     if destination.name.isdecimal():  # a step, whose items each have a manifest

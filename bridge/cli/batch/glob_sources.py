@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bridge.cli.batch import fingerprints
 from bridge.core.errors import BridgeError, NotACheckpoint
-from bridge.pipeline.checkpoints import read_checkpoint
+from bridge.pipeline.checkpoints import open_checkpoint
 from bridge.pipeline.staging import MARK
 from bridge.storage.local import on_disk
 from bridge.storage.locate import local_path
@@ -55,7 +55,7 @@ def _may_be_a_checkpoint(path: Path) -> bool:
     if path.is_dir() and not any(path.iterdir()):
         return False
     try:
-        read_checkpoint(on_disk(path))
+        open_checkpoint(on_disk(path))
     except NotACheckpoint:
         return False
     except BridgeError:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from bridge.cli.batch.fingerprints import is_on_hub
 from bridge.core.errors import BridgeError, Problems, nearest
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.plan import Options, checked_options
+from bridge.pipeline.reading import Reading
 from bridge.rules.presets import make_preset
 from bridge.rules.rule_lists import Rules, collect
 from bridge.rules.toml_files import TomlTable, read_toml, tables, validated
@@ -42,6 +43,9 @@ class Settings(TomlTable):
     include: str | list[str] = []
     exclude: str | list[str] = []
     dtype: str | None = None
+    whole: bool = False
+    dequantize: bool = False
+    adapter: str | None = None
     max_memory: StrictInt | str = "512MiB"
     overwrite: bool = False
 
@@ -170,7 +174,7 @@ def _sources(job: _Job, jobs: Iterable[_Job], skipped: list[tuple[str, str]]) ->
     if not matches:
         skipped.append((str(job.settings.source), "nothing matches it yet"))
 
-    templates = (job.destination, job.settings.step, job.settings.like)
+    templates = (job.destination, job.settings.step, job.settings.like, job.settings.adapter)
     needs_step = any("{step}" in str(template) for template in templates)
     sources = []
     for match in matches:
@@ -190,12 +194,16 @@ def _conversion(job: _Job, source: str, base: Path) -> Conversion:
     like = settings.like
     if like:
         like = _located(_filled("like", like, source), base)
+    adapter = settings.adapter
+    if adapter is not None:
+        adapter = _located(_filled("adapter", adapter, source), base)
+    reading = Reading(settings.whole, settings.dequantize, adapter)
     return Conversion(
         source,
         destination,
         settings.to,
         like,
-        job.options,
+        replace(job.options, reading=reading),
         step,
         settings.item,
         settings.max_memory,

@@ -13,7 +13,7 @@ from bridge.core import dtypes
 from bridge.core.box import c_strides
 from bridge.core.roles import Role
 from bridge.core.tensor import LazyTensor
-from bridge.core.values import Pickled
+from bridge.core.values import Opaque, Pickled
 
 
 class _Persistent(tuple):
@@ -58,6 +58,8 @@ class _Pickler:
             self.out += _repeated_atom(value)
         elif isinstance(value, Pickled):
             self._put_recipe(value)
+        elif isinstance(value, Opaque):
+            self._put_opaque(value)
         elif isinstance(value, tuple):
             self._put_all(value, pickle.TUPLE)
             if isinstance(value, _Persistent):
@@ -91,6 +93,13 @@ class _Pickler:
         if recipe.state is not None:
             self.put(recipe.state)
             self.out += pickle.BUILD
+
+    def _put_opaque(self, value: Opaque) -> None:
+        for part in value.parts:
+            if isinstance(part, bytes):
+                self.out += part
+            else:
+                self._put_tensor(part)
 
     def _put_list(self, items: list) -> None:
         if isinstance(items, Pairs):

@@ -14,8 +14,11 @@ class Record:
     """A call that the pickle asked for, with what it then did to the result. Its class stands for the global.
 
     Attributes:
-        name: The global's module and name.
+        name: The global's module and name, as today's libraries spell them.
+        spelling: How the pickle named it: its module and its name, or the object that it is an attribute of, and that
+            attribute.
         args: The arguments of the call.
+        keywords: The keyword arguments of its `__new__`.
         items: What was appended to the result.
         pairs: The keys and values that were set in it.
         state: What its `__setstate__` was given.
@@ -23,7 +26,9 @@ class Record:
     """
 
     name: ClassVar[str]
+    spelling: ClassVar[tuple[Any, str]]
     args: tuple
+    keywords: dict[str, Any] = {}
     items: list
     pairs: list
     state: Any = None
@@ -31,11 +36,13 @@ class Record:
 
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
         if cls.name == "builtins.getattr":  # how protocol 2 names a nested class
-            return _global(f"{args[0].name}.{args[1]}")
+            return _global(f"{args[0].name}.{args[1]}", (args[0], args[1]))
         if cls.name == "copyreg._reconstructor":  # how protocol 1 makes an instance without calling its class
             return _reconstructed(*args)
         record = super().__new__(cls)
         record.args = args
+        if keywords:
+            record.keywords = keywords
         record.items = []
         record.pairs = []
         return record
@@ -79,8 +86,8 @@ def _reconstructed(kind: Any, base: type[Record], value: Any) -> Any:
     return record
 
 
-def _global(name: str) -> type[Record]:
-    return type("Record", (Record,), {"name": name})
+def _global(name: str, spelling: tuple[Any, str]) -> type[Record]:
+    return type("Record", (Record,), {"name": name, "spelling": spelling})
 
 
 def _plain_opcodes() -> re.Pattern[bytes]:
@@ -187,12 +194,13 @@ class _InertUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> type:
         """The class that stands for a global, under the name that today's libraries give it."""
+        spelling = (module, name)
         for old, new in _RENAMED.items():
             if module.startswith(old):
                 module = new + module.removeprefix(old)
         full_name = f"{module}.{name}".replace("builtins.xrange", "builtins.range")
         if full_name not in self._classes:
-            self._classes[full_name] = _global(full_name)
+            self._classes[full_name] = _global(full_name, spelling)
         return self._classes[full_name]
 
     def persistent_load(self, identity: Any) -> Any:

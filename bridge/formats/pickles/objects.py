@@ -16,9 +16,10 @@ from bridge.core.roles import Role
 from bridge.core.sharding import Placements, ShardDim
 from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.tree import flatten
-from bridge.core.values import HARMLESS, Faulty, Pickled, Refused, refusal_in
+from bridge.core.values import HARMLESS, Faulty, Opaque, Pickled, Refused, refusal_in
 from bridge.formats.pickles import inert
 from bridge.formats.pickles.inert import Record
+from bridge.formats.pickles.opaque import Unopened
 from bridge.storage.byte_sources import ByteSource
 from bridge.storage.strided import StridedTensor
 
@@ -64,6 +65,10 @@ class RankShards(Refused):
     placements: Placements | None = None
 
 
+class _Unknown(Refused):
+    """An object that is not on the allow-list, until the interpreter makes it `Unopened`."""
+
+
 def _numpy_dtype(record: Record) -> np.dtype | None:
     dtype = _NUMPY_DTYPES.get(record.args[0])
     if dtype is None:
@@ -99,6 +104,8 @@ class Interpreter:
             entries_before = self._entries
             self._depth += 1
             value = self._interpret(node)
+            if isinstance(value, _Unknown | Unopened):  # an object that holds an unknown one is carried as a whole
+                value = Unopened(value.reason, node, self)
             self._depth -= 1
             self._done[identity] = (node, value, self._entries - entries_before)
 
@@ -152,7 +159,8 @@ class Interpreter:
             key = self(key)
             refused = refusal_in(key)
             if refused:
-                return Refused(f"has a key that {refused}")
+                kind = _Unknown if isinstance(refused, Unopened) else Refused
+                return kind(f"has a key that {refused}")
             mapping[key] = self(value)
         return mapping
 
@@ -284,7 +292,7 @@ class Interpreter:
     def _numpy(self, kind: Record, data: Any, shape: tuple, order: str = "C") -> Any:
         dtype = _numpy_dtype(kind)
         if dtype is None:
-            return Refused(f"is a NumPy value of dtype {kind.args[0]}, which is not a number")
+            return _Unknown(f"is a NumPy value of dtype {kind.args[0]}, which is not a number")
         flat = np.frombuffer(self(data), dtype)
         array = flat.reshape(shape, order="F" if order == "F" else "C")
         native = array.astype(dtype.newbyteorder("="), copy=False)
@@ -331,7 +339,9 @@ def _not_plain(kind: type[Record]) -> Refused:
 
 
 def _unknown(name: str) -> Refused:
-    return Refused(_REASONS.get(name, f"holds an object of the class {name}, which is not on the allow-list"))
+    if name in _REASONS:
+        return Refused(_REASONS[name])
+    return _Unknown(f"holds an object of the class {name}, which is not on the allow-list")
 
 
 _REASONS = {
@@ -367,9 +377,9 @@ _MEANINGS: dict[str, Callable[[Interpreter, Record], Any]] = {
 
 def recipe(value: Any) -> Any:
     """What an object in memory would be once saved and read back: a recipe, or a refusal."""
-    if type(value) in (str, int, bool, float, bytes, type(None), Pickled, Refused, Faulty):
+    if type(value) in (str, int, bool, float, bytes, type(None), Pickled, Opaque, Refused, Faulty, Unopened):
         return value
     try:
         return Interpreter()(inert.load(pickle.dumps(value, 2)))
     except Exception:
-        return _unknown(f"{type(value).__module__}.{type(value).__qualname__}")
+        return Refused(_unknown(f"{type(value).__module__}.{type(value).__qualname__}").reason)

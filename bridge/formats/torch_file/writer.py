@@ -18,13 +18,18 @@ from bridge.storage.store import Location
 
 
 class TorchWriter(Writer):
-    """Writes a file that `torch.load` opens. Tied entries share a storage."""
+    """Writes a file that `torch.load` opens. Tied entries share a storage.
+
+    Without `records_tree`, its bridge.json has no second copy of the plain values.
+    """
 
     footprint = Footprint(is_folder=False)
 
-    def __init__(self, tree: Any, manifest: Manifest, budget: Budget) -> None:
+    def __init__(self, tree: Any, manifest: Manifest, budget: Budget, records_tree: bool = True) -> None:
         super().__init__(tree, manifest, budget)
-        self._frame = ZipFrame(tree, manifest.describing(tree, stored_names(flatten(tree))))
+        if records_tree:
+            manifest = manifest.describing(tree, stored_names(flatten(tree)))
+        self._frame = ZipFrame(tree, manifest)
         first_names: dict[LazyTensor, str] = {}
         for name, tensor in stored_tensors(tree).items():
             first_names.setdefault(tensor, name)

@@ -1,7 +1,8 @@
 """Brings what torch keeps beside its optimizer up to Optax's count: learning rates, schedulers and counters."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import option
@@ -12,6 +13,7 @@ from bridge.optimizers.torch_form import TorchState
 from bridge.planning.context import PlanContext
 
 _FROM_COUNT = "from Optax's count"
+_FROM_STEP = "from the optimizer's step"
 
 
 def advance(
@@ -45,6 +47,22 @@ def advance(
         run.set_schedulers(count)
 
 
+def follow(context: PlanContext, template: TorchState) -> None:
+    """Move the counters and schedulers of a whole `like` that the source lacks to a torch optimizer's step."""
+    values = context.builder.values
+    paths = [parameter.path("step") for parameter in template.parameters.values()]
+    paths += [path for group in template.groups for path in group.paths.get("step", ())]
+    steps = [step for path in paths if (step := number(values.get(path))) is not None]
+    run = _TorchRun(context, template, _FROM_STEP)
+    if not steps or max(steps) == run.step:
+        return
+    count = int(max(steps))
+    rates = [number(values.get(group.places("lr")[0])) for group in template.groups]
+    run.set_last_rates([rate for rate in rates if rate is not None])
+    run.set_counters(count)
+    run.set_schedulers(count)
+
+
 def _check_injected_rates(template: TorchState, injected: Collection[float]) -> None:
     stored = [group.values.get("lr") for group in template.groups]
     for rate in injected:
@@ -59,11 +77,13 @@ class _TorchRun:
         step: The step at which `like` stands, if it shows that.
     """
 
-    def __init__(self, context: PlanContext, template: TorchState) -> None:
+    def __init__(self, context: PlanContext, template: TorchState, note: str = _FROM_COUNT) -> None:
         assert context.target
         self._context = context
         self._target = target = context.target
         self._groups = template.groups
+        self._note = note
+        self._clock = context.request.clock
         self._outside = [path for path in target.leaves if path and not target.in_optimizer(path)]
         self._epochs = [path for path in self._outside if schedulers.is_epoch(path)]
         self._counters = [path for path in self._outside if path[-1] in ("step", "global_step")]
@@ -94,6 +114,10 @@ class _TorchRun:
             self._context.builder.warn(
                 "The groups began with different learning rates, and lr gives them all the same."
             )
+        self.set_last_rates(rates)
+
+    def set_last_rates(self, rates: Sequence[float]) -> None:
+        """Tell the schedulers each group's rate."""
         for path in self._outside:
             if rates and schedulers.is_last_rate(path) and path[-1] < len(rates):
                 self._put_rate(path, rates[path[-1]])
@@ -102,29 +126,44 @@ class _TorchRun:
         """Move the groups' own steps, and the trainer's counters that stood at the optimizer's step."""
         for group in self._groups:
             for path in group.paths.get("step", ()):
-                self._put(path, count, _FROM_COUNT)
-        for path in self._counters:
-            if number(self._target.leaves[path]) == self.step:
-                self._put(path, count, _FROM_COUNT)
+                self._put(path, count, self._note)
+        for path, value in self._counters_at(count).items():
+            self._put(path, value, self._note)
+
+    def _counters_at(self, count: int) -> Mapping[KeyPath, Any]:
+        if self._clock and self.step is not None:
+            return self._clock.counters_at(self._target.tree, self.step, count)
+        return {path: count for path in self._counters if number(self._target.leaves[path]) == self.step}
 
     def set_schedulers(self, count: int) -> None:
         """Move each scheduler to `count`."""
         for root in schedulers.roots_among(self._outside):
+            if self._is_left_alone(root) or (*root, schedulers.EPOCH) in self._context.builder.values:
+                continue
             scheduler = branch(self._target.tree, root)
-            epoch = scheduler.get(schedulers.EPOCH, self.step)
-            if number(epoch) != self.step and not self._is_left_alone(root):
-                raise BridgeError(
-                    f"{self._target.name(root)} was at {epoch} when the optimizer was at step {self.step}, so it "
-                    "does not count steps. Keep it, and set it yourself."
-                )
-            for path, value in schedulers.state_at(scheduler, root, count).items():
-                self._put(path, value, _FROM_COUNT)
+            for path, value in schedulers.state_at(scheduler, root, self._scheduler_count(root, count)).items():
+                self._put(path, value, self._note)
+
+    def _scheduler_count(self, root: KeyPath, count: int) -> int:
+        """How often the scheduler at `root` has stepped when the optimizer has stepped `count` times."""
+        if self._clock and self.step is not None:
+            known = self._clock.scheduler_count(self._target.tree, root, self.step, count)
+            if known is not None:
+                return known
+        epoch = branch(self._target.tree, root).get(schedulers.EPOCH, self.step)
+        if number(epoch) != self.step:
+            raise BridgeError(
+                f"{self._target.name(root)} was at {epoch} when the optimizer was at step {self.step}, so it "
+                "does not count steps. Keep it, and set it yourself."
+            )
+        return count
 
     def _is_left_alone(self, path: KeyPath) -> bool:
         return self._context.skip_or_keep_for(self._target, [self._target.name(path)]) is not None
 
     def _put(self, path: KeyPath, value: float, note: str) -> None:
-        if path in self._target.leaves and not self._is_left_alone(path):
+        is_open = path in self._target.leaves and path not in self._context.builder.values
+        if is_open and not self._is_left_alone(path):
             self._context.builder.derive(path, value, note)
 
     def _put_rate(self, path: KeyPath, rate: float) -> None:

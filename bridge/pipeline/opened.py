@@ -1,0 +1,159 @@
+"""What `bridge.open` returns: a checkpoint's entries, whose tensors are read only when they are indexed."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bridge.core.box import Box, Shape
+from bridge.core.errors import InvalidType
+from bridge.core.tensor import LazyTensor
+from bridge.core.text import counted, listed
+from bridge.core.tree import children, flatten, rebuild
+from bridge.core.values import built
+from bridge.formats.checkpoint import Checkpoint
+from bridge.pipeline.reading import Reading
+from bridge.types import PathLike
+
+
+@dataclass(frozen=True, eq=False)
+class Opening:
+    """One call of `bridge.open`: the path, the options, and the checkpoint that they gave."""
+
+    path: PathLike
+    reading: Reading
+    checkpoint: Checkpoint
+
+
+class LazyArray:
+    """A tensor of an opened checkpoint. Indexing it reads that part into a new NumPy array.
+
+    Attributes:
+        tensor: The lazy tensor behind it.
+        opening: The checkpoint that it is from.
+    """
+
+    def __init__(self, tensor: LazyTensor, opening: Opening) -> None:
+        self.tensor = tensor
+        self.opening = opening
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return self.tensor.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Its NumPy dtype, which is from ml_dtypes for bfloat16 and the float8 types."""
+        return self.tensor.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all its data."""
+        return self.tensor.nbytes
+
+    def __repr__(self) -> str:
+        return f"<lazy {self.tensor!r}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        """Read what NumPy's basic indexing selects: integers, slices, `...` and None."""
+        box, within = _region(index if isinstance(index, tuple) else (index,), self.shape)
+        return self.tensor.load(box)[within]
+
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.tensor.load(), dtype)
+
+
+def _region(index: tuple, shape: Shape) -> tuple[Box, tuple]:
+    """The smallest box that holds what `index` selects, and the index that selects it from that box."""
+    if not any(part is Ellipsis for part in index):
+        index = (*index, ...)
+    given = sum(part is not None and part is not Ellipsis for part in index)
+    if given > len(shape) or sum(part is Ellipsis for part in index) > 1:
+        raise IndexError(f"too many indices for a tensor of shape {shape}")
+
+    spans: list[range] = []
+    within: list[Any] = []
+    for part in index:
+        if part is Ellipsis:
+            spans += map(range, shape[len(spans) : len(spans) + len(shape) - given])
+        elif part is not None:
+            span, part = _along_axis(part, shape[len(spans)])
+            spans.append(span)
+        within.append(part)
+    box = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
+    return box, tuple(within)
+
+
+def _along_axis(part: Any, length: int) -> tuple[range, int | slice]:
+    """The positions from the first to the last that `part` selects, and what selects the same among those."""
+    if isinstance(part, slice):
+        taken = range(length)[part]
+        if not taken:
+            return range(0), slice(None)
+        first, last = sorted((taken[0], taken[-1]))
+        return range(first, last + 1), slice(None, None, taken.step)
+    if isinstance(part, bool) or not isinstance(part, int | np.integer):
+        raise InvalidType(
+            f"A lazy tensor takes integers, slices, ... and None, not {type(part).__name__}. Read a part first, as in "
+            "leaf[10:20], and index that."
+        )
+    if not -length <= part < length:
+        raise IndexError(f"index {part} is out of bounds for an axis of size {length}")
+    position = operator.index(part) % length
+    return range(position, position + 1), 0
+
+
+class LazyState(Mapping[Any, Any]):
+    """A dict of an opened checkpoint. It cannot be changed: build a dict of its entries to rearrange them.
+
+    Attributes:
+        opening: The checkpoint that it is from.
+        is_root: Whether it is all of that checkpoint.
+    """
+
+    def __init__(self, entries: Mapping[Any, Any], opening: Opening, is_root: bool) -> None:
+        self._entries = entries
+        self.opening = opening
+        self.is_root = is_root
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        tensors = sum(isinstance(leaf, LazyArray) for leaf in flatten(self).values())
+        return f"<{counted(tensors, 'lazy tensor')} of {self.opening.path}: {listed(list(map(str, self)), 8)}>"
+
+
+def lazy_state(opening: Opening) -> LazyState:
+    """The checkpoint as the user sees it. Tied entries are one object."""
+    arrays: dict[LazyTensor, LazyArray] = {}
+
+    def view(node: Any, is_root: bool = False) -> Any:
+        if isinstance(node, LazyTensor):
+            return arrays.setdefault(node, LazyArray(node, opening))
+        pairs = children(node)
+        if pairs is None:
+            return built(node, LazyTensor.load)
+        pairs = [(key, view(child)) for key, child in pairs]
+        if isinstance(node, Mapping):
+            return LazyState(dict(pairs), opening, is_root)
+        return rebuild(node, pairs) if pairs else type(node)()
+
+    tree = opening.checkpoint.tree
+    if not isinstance(tree, Mapping):
+        raise InvalidType(f"{opening.path} holds one value, and no dict. Load it with to_torch or to_jax.")
+    return view(tree, is_root=True)
