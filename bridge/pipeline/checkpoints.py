@@ -19,7 +19,7 @@ from bridge.pipeline.reading import AS_STORED, Reading
 from bridge.storage.locate import locate
 from bridge.storage.store import Location
 from bridge.trainers.base import Run
-from bridge.trainers.lora import merged
+from bridge.trainers.peft.merge import merged
 from bridge.trainers.quantized import dequantized
 from bridge.trainers.registry import trainer_of, trainers
 

@@ -4,10 +4,12 @@ from bridge.storage.store import Location
 from bridge.trainers.base import Trainer
 from bridge.trainers.deepspeed import DeepSpeed
 from bridge.trainers.hugging_face import HuggingFace
+from bridge.trainers.peft.trainer import Peft
 
 _TRAINERS: list[Trainer] = [
     DeepSpeed(),
     HuggingFace(),
+    Peft(),
 ]
 
 

@@ -1,0 +1,94 @@
+"""What adapter_config.json says of each module's rank and scale."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bridge.core.errors import BridgeError
+
+PREFIX = "base_model.model."  # what PEFT puts before the base model's own names
+_FACTOR_A = re.compile(r"(.+)\.(?:lora_A\.weight|lora_embedding_A)")
+_DEFAULT_RANK = _DEFAULT_ALPHA = 8
+
+
+class AdapterConfig:
+    """The values of an adapter_config.json. A module's name may have PEFT's prefix or not.
+
+    Attributes:
+        values: The JSON object.
+        where: Its file, for messages.
+    """
+
+    def __init__(self, values: Any, where: object) -> None:
+        if not isinstance(values, Mapping):
+            raise BridgeError(f"{where} is not a JSON object, as an adapter's config is. Save the adapter again.")
+        self.values = values
+        self.where = where
+        self._ranks = self._patterns("rank_pattern")
+        self._alphas = self._patterns("alpha_pattern")
+
+    @property
+    def is_lora(self) -> bool:
+        """Whether the method is LoRA or one of its variants."""
+        return self.values.get("peft_type") == "LORA"
+
+    def rank(self, module: str) -> int:
+        """The length of the axis that a module's two factors share."""
+        rank = _first_match(self._ranks, module, self.values.get("r", _DEFAULT_RANK))
+        if type(rank) is not int or rank < 1:
+            raise BridgeError(f"{self.where} gives {module} the rank {rank!r}. Correct its r or its rank_pattern.")
+        return rank
+
+    def scale(self, module: str) -> float:
+        """What the product of a module's two factors is multiplied by."""
+        alpha = _first_match(self._alphas, module, self.values.get("lora_alpha", _DEFAULT_ALPHA))
+        if type(alpha) not in (int, float) or not math.isfinite(alpha):
+            raise BridgeError(f"{self.where} gives {module} the alpha {alpha!r}. Correct lora_alpha or alpha_pattern.")
+        return alpha / self._divisor(module)
+
+    def scales(self, keys: Iterable[str]) -> dict[str, float]:
+        """The scale of each module that has factors among these keys. There are none where they cannot be known."""
+        if not self.is_lora:
+            return {}
+        if self.values.get("target_parameters") and (self._ranks or self._alphas):
+            return {}  # the patterns match the parameters' names, which the keys do not have
+        return {module: self.scale(module) for module in first_factors(keys)}
+
+    def with_scales(self, scales: Mapping[str, float]) -> "AdapterConfig":
+        """The config that gives these modules these scales, and the others the ones that they have."""
+        exact = {f"^{re.escape(module.removeprefix(PREFIX))}": module for module in scales}
+        alphas = {pattern: scales[module] * self._divisor(module) for pattern, module in exact.items()}
+        others = self.values.get("alpha_pattern") or {}
+        first_to_last = {**alphas, **{pattern: alpha for pattern, alpha in others.items() if pattern not in alphas}}
+        return AdapterConfig({**self.values, "alpha_pattern": first_to_last}, self.where)
+
+    def _divisor(self, module: str) -> float:
+        rank = self.rank(module)
+        return math.sqrt(rank) if self.values.get("use_rslora") else rank
+
+    def _patterns(self, field: str) -> dict[re.Pattern[str], Any]:
+        """Each key is a regular expression for the end of a module's name, from a dot on, or for all of it."""
+        patterns = self.values.get(field) or {}
+        if not isinstance(patterns, Mapping):
+            raise BridgeError(f"The {field} of {self.where} is not a JSON object. Correct it.")
+        compiled = {}
+        for pattern, value in patterns.items():
+            try:
+                compiled[re.compile(rf"(.*\.)?({pattern})$")] = value
+            except re.error as error:
+                raise BridgeError(
+                    f"The {field} of {self.where} has {pattern!r}, which is no regular expression: {error.msg}."
+                ) from error
+        return compiled
+
+
+def first_factors(keys: Iterable[str]) -> dict[str, str]:
+    """The key of the factor A of each module that has one."""
+    matches = filter(None, map(_FACTOR_A.fullmatch, keys))
+    return {match[1]: match[0] for match in matches}
+
+
+def _first_match(patterns: Mapping[re.Pattern[str], Any], module: str, default: Any) -> Any:
+    name = module.removeprefix(PREFIX)
+    return next((value for pattern, value in patterns.items() if pattern.match(name)), default)

@@ -1,0 +1,61 @@
+"""A folder that holds nothing but a PEFT adapter."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from bridge.core.errors import BridgeError
+from bridge.core.text import listed
+from bridge.formats import safetensors
+from bridge.formats.checkpoint import Checkpoint
+from bridge.formats.folder import read_json
+from bridge.storage.store import Location
+from bridge.trainers.base import Run, Trainer
+from bridge.trainers.parts import Part
+from bridge.trainers.peft.config import AdapterConfig
+from bridge.trainers.peft.folder import CONFIG_FILE, ENTRIES, WEIGHT_FILES, adapter_parts, has_adapter, read_adapter
+from bridge.trainers.run_files import RunFiles
+
+NAME = "peft"
+
+
+class Peft(Trainer):
+    """What `PeftModel.save_pretrained` writes."""
+
+    name = NAME
+
+    def recognises(self, location: Location) -> bool:
+        """An adapter's folder, unless it is a checkpoint of the Trainer."""
+        return has_adapter(location) and not (location / "trainer_state.json").exists()
+
+    def read(self, location: Location, param_names: Sequence[str]) -> Run:
+        """The adapter's weights, config and scales."""
+        files = RunFiles(location)
+        entries = read_adapter(files)
+        return files.run(self, safetensors.NAME, entries, partial(_layout, like=entries))
+
+    def amend(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Warn of the scale, where only an adapter's weights are read."""
+        if checkpoint.files.isdisjoint(WEIGHT_FILES) or not isinstance(checkpoint.tree, Mapping):
+            return checkpoint
+        return replace(checkpoint, notes=(*checkpoint.notes, *_scale_warning(checkpoint)))
+
+
+def _layout(tree: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Part]:
+    others = [str(key) for key in tree if key not in ENTRIES]
+    if others:
+        raise BridgeError(f"An adapter's folder has no place for {listed(others)}. Exclude that.")
+    return adapter_parts(tree, like)
+
+
+def _scale_warning(weights: Checkpoint) -> list[str]:
+    file = weights.folder / CONFIG_FILE
+    scales: dict[str, float] = {}
+    with suppress(BridgeError, OSError):  # the weights can be read without it
+        scales = AdapterConfig(read_json(file.open()), file).scales(map(str, weights.tree))
+    if not scales:
+        return []
+    values = listed([f"{scale:g}" for scale in sorted(set(scales.values()))])
+    return [f"This LoRA's scale is only in {file}, and is not in its weights: B @ A is to be multiplied by {values}."]
