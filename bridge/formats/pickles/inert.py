@@ -16,7 +16,7 @@ class Record:
     Attributes:
         name: The global's module and name, as today's libraries spell them.
         spelling: How the pickle named it: its module and its name, or the object that it is an attribute of, and that
-            attribute.
+            attribute. An object that is called itself has "" for the attribute.
         args: The arguments of the call.
         keywords: The keyword arguments of its `__new__`.
         items: What was appended to the result.
@@ -49,6 +49,10 @@ class Record:
 
     def __init__(self, *args: Any) -> None:
         self.called = True
+
+    def __call__(self, *args: Any) -> Any:
+        """Protocol 2 makes an object whose `__new__` takes keywords by calling a `functools.partial`."""
+        return _global(f"{self.name}()", (self, ""))(*args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state

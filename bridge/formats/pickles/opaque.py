@@ -52,13 +52,16 @@ class _CannotCarry(Exception):
 
 
 class _RecordPickler:
-    """Writes records as the calls that they stand for. What they share stays shared, and may contain itself."""
+    """Writes records as the calls that they stand for. What they share stays shared, and may contain itself.
+
+    Reading its output and writing that again gives the same bytes, so that two objects can be compared unopened.
+    """
 
     def __init__(self, interpret: Callable[[Any], Any]) -> None:
         self._interpret = interpret
         self._done: list[bytes | LazyTensor] = []
         self._out = bytearray()
-        self._memo: dict[int, int] = {}  # by the id of a node that the unpickled value keeps alive
+        self._memo: dict[int, tuple[int, Any]] = {}  # by a node's id: its place, and the node, which keeps that id
 
     def parts(self) -> tuple[bytes | LazyTensor, ...]:
         """All that was put."""
@@ -66,20 +69,17 @@ class _RecordPickler:
 
     def put(self, node: Any) -> None:
         """Append the opcodes that leave `node` on the unpickler's stack."""
-        if isinstance(node, (*_ATOMS, bytes, bytearray)):
+        if isinstance(node, _ATOMS):
             self._out += pickle.dumps(node, 2)[2:-1]  # without PROTO and STOP
         elif id(node) in self._memo:
-            self._out += pickle.LONG_BINGET + struct.pack("<I", self._memo[id(node)])
+            place, _ = self._memo[id(node)]
+            self._out += pickle.LONG_BINGET + struct.pack("<I", place)
         elif isinstance(node, Record):
             self._put_record(node)
         elif isinstance(node, type) and issubclass(node, Record):
             self._put_global(*node.spelling)
-        elif isinstance(node, tuple):
-            self._put_all(node, pickle.TUPLE)
-        elif isinstance(node, list | dict | set | frozenset):
-            self._put_container(node)
         else:
-            raise _CannotCarry("is a bare storage")
+            self._put_builtin(node)
 
     def _put_all(self, nodes: Iterable[Any], opcode: bytes) -> None:
         self._out += pickle.MARK
@@ -88,10 +88,11 @@ class _RecordPickler:
         self._out += opcode
 
     def _remember(self, node: Any) -> None:
-        self._memo[id(node)] = place = _FIRST_MEMO + len(self._memo)
+        place = _FIRST_MEMO + len(self._memo)
+        self._memo[id(node)] = place, node
         self._out += pickle.LONG_BINPUT + struct.pack("<I", place)
 
-    def _put_container(self, node: list | dict | set | frozenset) -> None:
+    def _put_builtin(self, node: Any) -> None:
         if isinstance(node, list):
             self._out += pickle.EMPTY_LIST
             self._remember(node)
@@ -100,15 +101,22 @@ class _RecordPickler:
             self._out += pickle.EMPTY_DICT
             self._remember(node)
             self._put_all(chain.from_iterable(node.items()), pickle.SETITEMS)
+        elif isinstance(node, tuple):
+            self._put_all(node, pickle.TUPLE)
+            if id(node) not in self._memo:  # it is, if it contains itself
+                self._remember(node)
         else:
-            self._put_global("builtins", type(node).__name__)
-            self._out += pickle.EMPTY_LIST
-            self._put_all(node, pickle.APPENDS)
-            self._out += pickle.TUPLE1 + pickle.REDUCE
+            module, name, args = _call_for(node)
+            self._put_global(module, name)
+            self._put_all(args, pickle.TUPLE)
+            self._out += pickle.REDUCE
             self._remember(node)
 
     def _put_global(self, owner: Any, name: str) -> None:
         """Protocol 2 reaches a nested class, or a method, through `getattr`."""
+        if isinstance(owner, Record) and not name:
+            self.put(owner)
+            return
         if isinstance(owner, str) and "." not in name:
             if "\n" in owner + name:
                 raise _CannotCarry("has a line break in the name of its class")
@@ -150,3 +158,14 @@ class _RecordPickler:
         self._done += [bytes(self._out), tensor]
         self._out = bytearray()
         self._remember(record)
+
+
+def _call_for(node: Any) -> tuple[str, str, tuple]:
+    """How protocol 2 makes a value that later ones have an opcode for: a module, a function, and its arguments."""
+    if isinstance(node, bytes):
+        return "_codecs", "encode", (node.decode("latin-1"), "latin1")
+    if isinstance(node, bytearray):
+        return "builtins", "bytearray", (bytes(node),)
+    if isinstance(node, set | frozenset):
+        return "builtins", type(node).__name__, (list(node),)
+    raise _CannotCarry("is a bare storage")
