@@ -15,7 +15,6 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -118,13 +117,6 @@ def test_pickle_protocol_1(is_zip, tmp_path):
     state = {"model": torch.nn.Linear(2, 3).state_dict(), "on": True, "n": 2**70, "args": argparse.Namespace(a=1)}
     torch.save(state, tmp_path / "in.pt", pickle_protocol=1, _use_new_zipfile_serialization=is_zip)
     stock.assert_identical(bridge.to_torch(tmp_path / "in.pt"), stock.load(tmp_path / "in.pt", "torch"))
-
-
-def test_dcps_safetensors_format_is_refused_in_the_plan_as_what_it_is(tmp_path):
-    writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
-    dcp.save(STATE, storage_writer=writer, no_dist=True)
-    message = refusal(bridge.plan, tmp_path)
-    assert "SAFETENSORS" in message and "damaged" not in message
 
 
 def test_equal_values_in_dcp_are_not_tied(tmp_path):

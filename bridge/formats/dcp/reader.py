@@ -15,9 +15,10 @@ from bridge.core.gc_pause import paused_collector
 from bridge.core.remedies import excluding
 from bridge.core.tensor import ChunkedTensor, LazyTensor
 from bridge.core.tree import Index, nest
-from bridge.core.values import Faulty, Refused, entry_or_fault
+from bridge.core.values import Faulty, Refused, entry_or_fault, refusal_in
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.dcp import METADATA, NAME, VALUES, metadata
+from bridge.formats.dcp.embedded import EmbeddedFiles
 from bridge.formats.dcp.metadata import Item, Items
 from bridge.formats.folder import CheckpointFolder
 from bridge.formats.manifest import Manifest
@@ -34,6 +35,7 @@ from bridge.storage.strided import stored_checksum
 _SMALL_BYTES = 4096
 _SUBCLASS = b"_rebuild_from_type"  # what the pickle of a tensor subclass calls first
 _ZSTD = "stream.zstd/1"
+_EMPTY_ZSTD = bytes.fromhex("28b52ffd2000010000")  # a frame with no content
 
 
 @paused_collector()
@@ -67,6 +69,7 @@ class _EntryReader:
     def __init__(self, folder: CheckpointFolder, manifest: Manifest, ends: Mapping[str, int]) -> None:
         self._folder = folder
         self._manifest = manifest
+        self._embedded = EmbeddedFiles(folder)
         self._constants: dict[bytes, Any] = {}
         self._seen: set[tuple] = set()  # the shapes, dtypes and lengths of chunks that gave no cause to refuse
         whole_files = [entry_or_fault(_item_bytes, folder, (file, 0, end, None)) for file, end in ends.items()]
@@ -109,20 +112,29 @@ class _EntryReader:
         starts = [start for start, _ in boxes]
         sizes = [size for _, size in boxes]
         copies = [items.get(start, ()) for start in starts]
-        chunks = _Chunks(self._folder, self._manifest, key, dtype, copies)
+        is_embedded = bool(boxes) and all(copies) and self._is_embedded(copies[0][0], sizes[0], dtype)
+        chunks = _Chunks(self._folder, self._manifest, key, dtype, copies, self._embedded if is_embedded else None)
         chunked = ChunkedTensor(shape, dtype, starts, sizes, chunks.open)
+        chunks.starts = chunked.starts
         chunks.shapes = chunked.stops - chunked.starts
         fault = chunked.fault()
         if fault:
             raise Damaged(self._folder.location, f"the chunks of {key} {fault}")
         if not all(copies):
             raise Damaged(self._folder.location, f"the chunks of {key} are not all stored")
-        if boxes:
+        refused = None
+        if is_embedded:
+            refused = refusal_in([chunks.copies_of(row) for row in range(len(boxes))])
+        elif boxes:
             refused = self._refusal(copies[0][0], sizes[0], dtype)
-            if refused:
-                return refused
         chunked.sharding = chunked.describe("chunk")
-        return chunked
+        return refused or chunked
+
+    def _is_embedded(self, item: Item, shape: Shape, dtype: np.dtype) -> bool:
+        """Whether a chunk is in safetensors' form. A torch.save item is always longer than its data."""
+        file, offset, length, transforms = item
+        is_bare = length == math.prod(shape) * dtype.itemsize
+        return is_bare and not transforms and self._embedded.begins_at(file, offset)
 
     def _refusal(self, item: Item, shape: Shape, dtype: np.dtype) -> Refused | None:
         """Why a chunk cannot be read, if that shows without reading its data."""
@@ -130,13 +142,13 @@ class _EntryReader:
         for transform in transforms or ():
             if transform != _ZSTD:
                 return Refused(f"is encoded with {transform!r}, and only zstd can be read")
+        if transforms and length == math.prod(shape) * dtype.itemsize and self._is_empty_stream(item):
+            return Refused(
+                "was saved with both serialization_format=SAFETENSORS and zstd, for which torch records no true "
+                "offsets. Save it without one of them"
+            )
         if transforms or self._manifest.tree or (shape, dtype, length) in self._seen:
             return None
-        if length == math.prod(shape) * dtype.itemsize:
-            return Refused(
-                "was saved with serialization_format=SAFETENSORS, which statebridge does not read. Save it with the "
-                "default format"
-            )
         data = _item_bytes(self._folder, item)
         try:
             chunk = archive.read_value(data, self._folder.workspaces)
@@ -149,6 +161,10 @@ class _EntryReader:
             return chunk
         return None
 
+    def _is_empty_stream(self, item: Item) -> bool:
+        file, offset, _, _ = item
+        return self._folder[file].take(offset, len(_EMPTY_ZSTD)) == _EMPTY_ZSTD
+
 
 @dataclass(eq=False)
 class _Chunks:
@@ -159,15 +175,24 @@ class _Chunks:
     key: str
     dtype: np.dtype
     copies: list[tuple[Item, ...]]  # of each chunk
+    embedded: EmbeddedFiles | None  # where they are, if they are in safetensors' form
+    starts: np.ndarray = field(init=False)
     shapes: np.ndarray = field(init=False)  # a row for each chunk, which takes far less memory than tuples do
 
     def open(self, row: int) -> LazyTensor:
         """The chunk in this row."""
-        items = [_item_bytes(self.folder, item, owner=self) for item in self.copies[row]]
-        chunks = [archive.read_value(item, self.folder.workspaces) for item in items]
+        chunks = self.copies_of(row)
         for chunk in chunks:
             self._check(chunk, row)
         return agreed(self.key, chunks)
+
+    def copies_of(self, row: int) -> list[Any]:
+        """What each rank that saved the chunk in this row has for it."""
+        if self.embedded:
+            start = tuple(self.starts[row].tolist())
+            return [self.embedded.chunk(file, offset, self.key, start) for file, offset, _, _ in self.copies[row]]
+        items = [_item_bytes(self.folder, item, owner=self) for item in self.copies[row]]
+        return [archive.read_value(item, self.folder.workspaces) for item in items]
 
     def _check(self, chunk: Any, row: int) -> None:
         key = self.key

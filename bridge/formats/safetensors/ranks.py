@@ -30,7 +30,7 @@ def is_rank_file(name: str) -> bool:
 
 def check_whole_file(file: Location, metadata: dict[str, str]) -> None:
     """Raise if a file that is read by itself holds only parts of its tensors."""
-    starts = _starts(metadata, file)
+    starts = chunk_starts(metadata, file)
     if starts and (is_rank_file(file.name) or _any_is_offset(starts)):
         raise BridgeError(f"{file} holds one rank's shards. Name the folder that holds every rank's file.")
 
@@ -41,7 +41,7 @@ def check_whole(index: Location, files: Sequence[Contents], total_size: object) 
     Without `save_distributed`, the ranks write over each other's files, and only the index's total shows it.
     """
     tensors = [tensor for file in files for tensor in file.tensors.values()]
-    is_offset = any(_any_is_offset(_starts(file.metadata, file.name)) for file in files)
+    is_offset = any(_any_is_offset(chunk_starts(file.metadata, file.name)) for file in files)
     is_short = False
     if isinstance(total_size, int) and not refusal_in(tensors):
         is_short = sum(tensor.nbytes for tensor in tensors) < total_size
@@ -61,7 +61,7 @@ def read(location: Location, names: Sequence[str]) -> Checkpoint:
     shards: dict[str, list[tuple[Shape, Any]]] = {}
     for name in names:
         file = contents(folder[name], Manifest())
-        starts = _starts(file.metadata, file.name)
+        starts = chunk_starts(file.metadata, file.name)
         with parsing(file.name):
             for key, tensor in file.tensors.items():
                 shards.setdefault(key, []).append((starts[key], tensor))
@@ -74,7 +74,7 @@ def read(location: Location, names: Sequence[str]) -> Checkpoint:
     return Checkpoint(location, NAME, tree, stored_tensors(tree), files=folder.used, notes=(note,))
 
 
-def _starts(metadata: dict[str, str], where: object) -> dict[str, Shape]:
+def chunk_starts(metadata: dict[str, str], where: object) -> dict[str, Shape]:
     """Where each of a file's tensors starts in the whole one."""
     with parsing(where):
         records = json.loads(metadata.get(OFFSETS, "{}"))
