@@ -73,8 +73,6 @@ class LazyArray:
 
 def _region(index: tuple, shape: Shape) -> tuple[Box, tuple]:
     """The smallest box that holds what `index` selects, and the index that selects it from that box."""
-    if not any(part is Ellipsis for part in index):
-        index = (*index, ...)
     given = sum(part is not None and part is not Ellipsis for part in index)
     if given > len(shape) or sum(part is Ellipsis for part in index) > 1:
         raise IndexError(f"too many indices for a tensor of shape {shape}")
@@ -88,6 +86,7 @@ def _region(index: tuple, shape: Shape) -> tuple[Box, tuple]:
             span, part = _along_axis(part, shape[len(spans)])
             spans.append(span)
         within.append(part)
+    spans += map(range, shape[len(spans) :])
     box = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
     return box, tuple(within)
 
