@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import bridge
 from examples import migration, tiny_torch
-from tests.support import DATA, ROOT, ranks, stock
+from tests.support import DATA, ROOT, hub, ranks, stock
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES_WITH_EXAMPLES = [
@@ -45,14 +45,23 @@ def _execute(code, folder):
     return dist.get_rank()
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.hub] * (page.stem == "presets"))
-        for page in PAGES
-        if blocks(page)
-    ],
-)
+def _save_a_llama(folder):
+    """It stands in for the one on the Hub."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=37,
+        hidden_size=24,
+        intermediate_size=23,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+
+
+@pytest.mark.parametrize("page", [pytest.param(page, id=page.stem) for page in PAGES if blocks(page)])
 def test_a_pages_examples(page, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
@@ -62,6 +71,9 @@ def test_a_pages_examples(page, run, tmp_path, monkeypatch):
     shutil.copytree(DATA / "trainers/maxtext-3", "maxtext/run/checkpoints/3")
     names = {}
     for language, code in blocks(page):
+        if f"hf://{hub.SMOLLM2}" in code:
+            _save_a_llama("llama")
+            code = code.replace(f"hf://{hub.SMOLLM2}", "llama")
         if language == "toml":
             (file := tmp_path / code.split()[1]).write_text(code)
             assert "job" in tomllib.loads(code) or bridge.Rules.load(file)

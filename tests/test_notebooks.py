@@ -5,7 +5,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.support import ROOT
+from tests.support import ROOT, hub
 
 NOTEBOOKS = [
     pytest.param(file, id=file.stem, marks=[pytest.mark.hub] * ("hugging" in file.name))
@@ -25,6 +25,8 @@ def html_of(notebook):
 
 @pytest.mark.parametrize("file", NOTEBOOKS)
 def test_it_runs_top_to_bottom(file):
+    if hub.SMOLLM2 in file.read_text():
+        hub.require(hub.SMOLLM2)
     notebook = NotebookClient(
         nbformat.read(file, 4), timeout=500, resources={"metadata": {"path": file.parent}}
     ).execute()

@@ -73,7 +73,7 @@ def test_metadata_is_carried_and_complex128_is_refused(tmp_path):
 def test_a_model_from_the_hub(tmp_path):
     from huggingface_hub import hf_hub_download
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = "distilbert/distilgpt2"
     bridge.convert(f"hf://{name}", tmp_path / "out")
     assert bridge.verify(f"hf://{name}", tmp_path / "out").ok
     stock.assert_same_tensors(

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 
 import bridge
 from examples import llama, resnet
-from tests.support import stock
+from tests.support import hub, stock
 
 pytestmark = pytest.mark.hub
 
@@ -20,7 +20,8 @@ def original(name):
 
 @pytest.mark.parametrize("scan", [False, True])
 def test_smollm2_in_nnx(scan, tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = hub.SMOLLM2
+    hub.require(name)
     reference, tokens = (
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         torch.arange(100, 112)[None],
