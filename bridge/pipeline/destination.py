@@ -107,8 +107,7 @@ class Destination:
     def notes(self, planned: Planned, like: Source | None) -> list[str]:
         """Warnings of what the output will lack, and of what it holds unopened."""
         if self.run:
-            left = self.run.left
-            return [f"{self.run.location} also holds {', '.join(left)}. The output has no such thing."] if left else []
+            return _run_notes(self.run, planned)
         notes = [*self._manifest_notes(planned), *self._opaque_notes(planned)]
         if like and like.run:
             notes.append(f"The output is a {self.format} checkpoint, and no folder that like's trainer resumes from.")
@@ -128,8 +127,7 @@ class Destination:
         """A warning, if the plan counts on a bridge.json that this format does not keep."""
         if planned.origin is None or registry.named(self.format).keeps_manifest:
             return []
-        stored = [entry.source for entry in planned.entries if entry.status == Status.STORED and entry.source]
-        lost = listed(["the way back", *folded_lines(stored)], 10)
+        lost = listed(["the way back", *_stored_names(planned)], 10)
         return [f"A {self.format} checkpoint has no bridge.json, so these are not kept: {lost}."]
 
     def writer(
@@ -148,6 +146,20 @@ class Destination:
             like=like.checkpoint if like else None,
         )
         return registry.named(self.format).writer(request)
+
+
+def _stored_names(planned: Planned) -> list[str]:
+    """The source's entries that only bridge.json would hold."""
+    return folded_lines(entry.source for entry in planned.entries if entry.status == Status.STORED and entry.source)
+
+
+def _run_notes(run: Run, planned: Planned) -> list[str]:
+    notes = []
+    if run.left:
+        notes.append(f"{run.location} also holds {', '.join(run.left)}. That is not copied to the output.")
+    if stored := _stored_names(planned):
+        notes.append(f"A trainer's checkpoint keeps no way back, so these are not kept: {listed(stored, 10)}.")
+    return notes
 
 
 def run_writer(run: Run, planned: Planned, manifest: Manifest, budget: Budget) -> Writer:

@@ -32,7 +32,8 @@ def open_ends(
     reading = replace(options.reading, param_names=param_names)
     source = open_source(given, ranks, selection=selection, reading=reading)
     template = None if like is None else open_source(like, ranks, "like", reading=reading_beside(source, reading))
-    if source.checkpoint and reading.whole and (template is None or template.run):
+    wants_whole_shape = reading.whole if template is None else template.run is not None
+    if source.checkpoint and wants_whole_shape and not source.is_part_of_run:
         source.tree = in_whole_shape(source.checkpoint)
     return source, template
 

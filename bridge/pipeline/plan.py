@@ -6,7 +6,7 @@ from typing import Any
 from bridge.core import dtypes
 from bridge.core.budget import parse_size
 from bridge.core.errors import BridgeError, InvalidValue, nearest
-from bridge.core.remedies import option
+from bridge.core.remedies import opening_with, option
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import dotted, flatten
 from bridge.formats import registry
@@ -22,7 +22,7 @@ from bridge.planning.rows import Row, Status
 from bridge.planning.sections import Framework
 from bridge.planning.selection import Selection, globs
 from bridge.reports.results import Plan
-from bridge.rules.rule_lists import Rules, as_data, collect
+from bridge.rules.rule_lists import Rules, as_data, collect, sections_of
 from bridge.trainers import registry as trainers
 from bridge.types import ByteSize, DTypeLike, LearningRate
 
@@ -106,17 +106,27 @@ def plan_for(source: Source, side: str, like: Source | None, options: Options, *
     try:
         return _plan_for(source, side, like, options, written)
     except BridgeError as error:
-        if not (source.is_part_of_run and _has_optax(like, options)):
+        if not _needs_whole(source, like, options.request()):
             _add_whole_remedy(error, like)
             raise
-    source.reopen_whole()  # its weights alone would have done, if the user had said what to do without the optimizer
+    source.reopen_whole()
     return _plan_for(source, side, like, options, written)
 
 
-def _has_optax(like: Source | None, options: Options) -> bool:
-    if like is None or like.side == Framework.TORCH:
+def _needs_whole(source: Source, like: Source | None, request: Request) -> bool:
+    """Whether a plan may have failed only because `like` wants an optimizer, and the trainer's folder was read in part.
+
+    The part is tried first, since it is enough where the rules say what to do without the optimizer.
+    """
+    if like is None or not source.is_part_of_run:
         return False
-    return options.request().detect(like.tree, Framework.JAX, strict=False)[0].optax is not None
+    sections = sections_of(request.rules)
+    goes_by_stored_names = request.selection.dotted_prefix or sections.model or sections.optimizer
+    if goes_by_stored_names and Request().detect(source.tree, Framework.TORCH, strict=False)[0].torch_optimizers:
+        return False
+    if like.side == Framework.TORCH:
+        return like.run is not None
+    return request.detect(like.tree, Framework.JAX, strict=False)[0].optax is not None
 
 
 def _add_whole_remedy(error: BridgeError, like: Source | None) -> None:
@@ -219,11 +229,17 @@ def _plan_way_back(route: _Route, request: Request, origin: Provenance) -> Plann
         "The way back in the source's bridge.json is applied, so names and layouts are those that it was made from. "
         f"To take it as it is stored, pass {option('direction', origin.direction)} and no rules."
     )
+    remarks = [remark]
+    if origin.trainer and not (route.like and route.like.run):
+        remarks.append(
+            f"The source was made from a {origin.trainer} checkpoint. For one that the trainer resumes from, give the "
+            f"original as {option('like')}, and {opening_with('whole')}."
+        )
     return replace(
         planned,
         rows=_chained(restored.rows, planned.rows),
         notes=restored.notes + planned.notes,
-        remarks=[remark, *planned.remarks],
+        remarks=[*remarks, *planned.remarks],
     )
 
 

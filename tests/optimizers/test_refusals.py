@@ -262,7 +262,7 @@ def test_to_optax_takes_the_selection_that_it_suggests():
 def test_to_optax_passes_on_the_sources_notes(tmp_path, monkeypatch):
     torch.save(trained()[2], tmp_path / "in.pt")
     checkpoint = dataclasses.replace(sources.open_checkpoint(tmp_path / "in.pt"), notes=("ema.pt was left.",))
-    monkeypatch.setattr(sources, "open_checkpoint", lambda path: checkpoint)
+    monkeypatch.setattr(sources, "open_checkpoint", lambda path, reading: checkpoint)
     with pytest.warns(UserWarning, match="ema.pt was left"):
         bridge.to_optax(tmp_path / "in.pt", rules=RULES)
 
