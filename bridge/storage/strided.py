@@ -10,7 +10,7 @@ from bridge.core.copy import copy_into
 from bridge.core.dtypes import raw
 from bridge.core.errors import Damaged
 from bridge.core.tensor import SCRATCH_BYTES, LazyTensor
-from bridge.storage.byte_sources import ByteSource
+from bridge.storage.byte_sources import ByteSource, Window
 
 _GAP_BYTES = 128  # a gap this short is read through, not skipped
 _MOST_RUNS = 1 << 15
@@ -75,6 +75,15 @@ class StridedTensor(LazyTensor):
             scratch = np.empty(run_count * run_bytes, np.uint8)
             self.byte_source.read(starts, scratch.data)
             copy_into(out, np.ndarray(shape, self.dtype, scratch, 0, packed))
+
+    def packed_bytes(self) -> ByteSource | None:
+        """Exactly its elements' bytes, if they are stored in C order with no gaps."""
+        if not self.nbytes:
+            return Window(self.byte_source, 0, 0)
+        axes = zip(self.shape, self._strides, c_strides(self.shape, self.dtype.itemsize), strict=True)
+        if any(size > 1 and stride != packed for size, stride, packed in axes):
+            return None
+        return Window(self.byte_source, self._offset, self.nbytes)
 
     def _byte_at(self, index: Sequence[int]) -> int:
         return self._offset + sum(at * stride for at, stride in zip(index, self._strides, strict=True))
