@@ -107,7 +107,7 @@ class Destination:
     def notes(self, planned: Planned, like: Source | None) -> list[str]:
         """Warnings of what the output will lack, and of what it holds unopened."""
         if self.run:
-            return _run_notes(self.run, planned)
+            return [*_run_notes(self.run, planned), *self.run.output_notes]
         notes = [*self._manifest_notes(planned), *self._opaque_notes(planned)]
         if like and like.run:
             notes.append(f"The output is a {self.format} checkpoint, and no folder that like's trainer resumes from.")

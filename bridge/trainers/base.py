@@ -67,8 +67,10 @@ class Run(Checkpoint):
         layout: Lays out another tree of the same structure, so that the trainer resumes from it. That tree lacks what
             the user has skipped, and its tensors may be abstract. It raises if the trainer could not resume.
         is_alone: Whether its folder holds no other step. Only such a folder can be overwritten.
+        output_notes: Warnings for whoever writes a folder like it, such as how the trainer must be told to resume.
     """
 
     trainer: Trainer
     layout: Layout
     is_alone: bool = True
+    output_notes: tuple[str, ...] = ()
