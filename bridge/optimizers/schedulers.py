@@ -13,6 +13,7 @@ from bridge.core.tree import Index, KeyPath
 from bridge.types import LearningRate
 
 EPOCH = "last_epoch"
+ITERATION = "last_batch_iteration"  # all that DeepSpeed's own schedulers save
 _INNER = "_schedulers"  # of a ChainedScheduler or a SequentialLR
 _MILESTONES = "_milestones"  # of a SequentialLR
 _LAST_RATES = "_last_lr"

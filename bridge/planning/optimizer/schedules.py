@@ -101,7 +101,9 @@ class _TorchRun:
     @property
     def has_scheduler(self) -> bool:
         """Whether `like` has a scheduler, or groups that one has marked."""
-        return bool(self._epochs) or any("initial_lr" in group.values for group in self._groups)
+        if self._epochs or any(path[-1] == schedulers.ITERATION for path in self._outside):
+            return True
+        return any("initial_lr" in group.values for group in self._groups)
 
     def set_rates(self, rates: Sequence[float]) -> None:
         """Give each group its rate, in the optimizer and in its schedulers."""
