@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from bridge.core.errors import Damaged, Unfinished
@@ -10,6 +11,7 @@ from bridge.formats import detect
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.folder import CheckpointFolder, read_json
 from bridge.formats.manifest import Manifest
+from bridge.formats.names import stored_tensors
 from bridge.formats.pickles.opaque import carried
 from bridge.storage.store import Location
 from bridge.trainers.base import Layout, Run, Trainer
@@ -36,6 +38,13 @@ class RunFiles:
     def tree(self, name: str) -> Any:
         """The entries of `checkpoint(name)`."""
         return self.checkpoint(name).tree
+
+    def tree_keeping(self, name: str, key: str) -> Any:
+        """As `tree`, for one of many files that nearly repeat each other. The run holds on only to the entry `key`."""
+        whole = detect.read_file(self._existing(name))
+        kept = {key: whole.tree.get(key)}
+        self._parts[name] = replace(whole, tree=kept, stored=stored_tensors(kept))
+        return whole.tree
 
     def content(self, name: str) -> bytes:
         """The bytes of a small file."""

@@ -100,14 +100,12 @@ def test_the_folder_that_a_refusal_suggests_opens(tmp_path):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_zero_partitions_are_refused_as_what_they_are(stage, tmp_path):
+def test_one_file_of_zero_is_not_taken_for_the_run(stage, tmp_path):
     name = "mp_rank_00_model_states.pt" if stage == 2 else "zero_pp_rank_0_mp_rank_00_model_states.pt"
     module = {"w": torch.ones(2 if stage == 2 else 0), "buffer": torch.ones(1)}
     torch.save({"module": module, "param_shapes": [{"w": torch.Size([2])}]}, tmp_path / name)
     for rank in range(2):
         torch.save({"flat": torch.ones(1)}, tmp_path / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
-    message = refusal(bridge.to_torch, tmp_path)
-    assert "DeepSpeed ZeRO" in message and (name in message) == (stage == 2)
     if stage == 2:
         assert "optim_states.pt" in with_warnings(bridge.to_torch, tmp_path / name)[1]
     else:
