@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from bridge.core.budget import Budget
 from bridge.formats.checkpoint import Checkpoint
+from bridge.formats.companions import Companions
 from bridge.formats.folder import CheckpointFolder
 from bridge.formats.manifest import Manifest
 from bridge.formats.writer import Writer
@@ -66,6 +67,7 @@ class WriteRequest:
         suffix: That of the destination's name, in lower case.
         item: For a step, its item, or one for each top-level key. Otherwise None.
         like: The checkpoint that the output is modelled on, if there is one.
+        companions: The config and tokenizer files that are true of the tree, for a format that keeps such files.
     """
 
     tree: Any
@@ -74,6 +76,7 @@ class WriteRequest:
     suffix: str = ""
     item: str | Sequence[str] | None = None
     like: Checkpoint | None = None
+    companions: Companions = ()
 
 
 class Format(ABC):

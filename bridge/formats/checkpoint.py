@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.core.tensor import LazyTensor
+from bridge.formats.companions import Companions
 from bridge.formats.manifest import Manifest
 from bridge.storage.decompress import Workspaces
 from bridge.storage.local import disk_path
@@ -28,6 +29,7 @@ class Checkpoint:
         beside_strays: Whether that step also has folders that are not items.
         workspaces: What reading its compressed chunks keeps open.
         parts: The other checkpoints that its tensors are read from, such as a trainer's files or an adapter.
+        companions: If its weights were dequantised or merged, the config and tokenizer that are true of the result.
     """
 
     location: Location
@@ -42,6 +44,7 @@ class Checkpoint:
     beside_strays: bool = False
     workspaces: Workspaces = field(default_factory=Workspaces)
     parts: tuple["Checkpoint", ...] = ()
+    companions: Companions | None = None
 
     @property
     def folder(self) -> Location:

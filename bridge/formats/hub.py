@@ -39,10 +39,10 @@ class _Address(NamedTuple):
         return f"{self.subfolder}/" if self.subfolder else ""
 
 
-def download(url: str) -> Download:
+def download(url: str, weights: Sequence[str] = pretrained.WEIGHTS) -> Download:
     """Fetch the weights, config and tokenizer of `hf://ORG/NAME[@REVISION][/PATH]`.
 
-    The path is a subfolder, an index or a file.
+    The path is a subfolder, an index or a file. In a folder, `weights` are the names to look for first.
     """
     *guesses, last = _addresses(url)
     try:
@@ -51,8 +51,8 @@ def download(url: str) -> Download:
         raise BridgeError(f"{url} needs huggingface_hub. Install it with: pip install huggingface_hub") from error
     for address in guesses:
         with suppress(BridgeError):
-            return _download(address)
-    return _download(last)
+            return _download(address, weights)
+    return _download(last, weights)
 
 
 def _addresses(url: str) -> Iterator[_Address]:
@@ -76,8 +76,8 @@ def _address(url: str, repository: str, revision: str | None, path: str) -> _Add
     return _Address(url, repository, revision, path, "")
 
 
-def _download(address: _Address) -> Download:
-    for patterns in _weight_patterns(address):
+def _download(address: _Address, weights: Sequence[str]) -> Download:
+    for patterns in _weight_patterns(address, weights):
         folder = _fetch(address, [*patterns, *pretrained.COMPANIONS])
         if not folder.is_folder():
             continue
@@ -89,11 +89,11 @@ def _download(address: _Address) -> Download:
     raise _no_weights(address)
 
 
-def _weight_patterns(address: _Address) -> list[list[str]]:
+def _weight_patterns(address: _Address, names: Sequence[str]) -> list[list[str]]:
     """The globs of each set of weights to try, in turn."""
     if address.file:
         return [[glob.escape(address.file)]]
-    standard = [[weights, f"{weights}.index.json"] for weights in pretrained.WEIGHTS]
+    standard = [[weights, f"{weights}.index.json"] for weights in names]
     return [*standard, ["*.safetensors", "*.safetensors.index*.json"]]
 
 

@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 
 from bridge.formats import shard_index
 from bridge.formats.base import Listing, WeightFiles
+from bridge.formats.companions import Companion, Companions
 from bridge.formats.safetensors.ranks import is_rank_file
 from bridge.storage.store import Location
 
@@ -12,9 +13,9 @@ from bridge.storage.store import Location
 SAFETENSORS_WEIGHTS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 TORCH_WEIGHTS = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
 WEIGHTS = (*SAFETENSORS_WEIGHTS, *TORCH_WEIGHTS)
-_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
-COMPANIONS = (
-    "*config.json",
+ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+_TOKENIZER = (
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -23,6 +24,7 @@ COMPANIONS = (
     "*piece*.model",
     "chat_template.*",
 )
+COMPANIONS = ("*config.json", *_TOKENIZER)
 
 
 def is_companion(name: str) -> bool:
@@ -30,10 +32,15 @@ def is_companion(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in COMPANIONS)
 
 
-def companions_in(folder: Location) -> list[Location]:
+def is_tokenizer(name: str) -> bool:
+    """Whether a file of this name is a part of a tokenizer."""
+    return any(fnmatch(name, pattern) for pattern in _TOKENIZER)
+
+
+def companions_in(folder: Location) -> Companions:
     """The config and tokenizer files of a folder."""
     candidates = [folder / name for name in folder.names() if is_companion(name)]
-    return [file for file in candidates if file.is_file()]
+    return tuple(Companion(file) for file in candidates if file.is_file())
 
 
 def find_weights(standard_names: Sequence[str], listing: Listing) -> WeightFiles | None:
@@ -48,7 +55,7 @@ def find_weights(standard_names: Sequence[str], listing: Listing) -> WeightFiles
 def has_conventional_name(files: Iterable[str]) -> bool:
     """Whether one of these names makes its folder a model, and not just a place where a file of weights lies."""
     for name in files:
-        if name in WEIGHTS or name in _ADAPTERS:
+        if name in WEIGHTS or name in ADAPTERS:
             return True
         if shard_index.is_index(name) or is_rank_file(name):
             return True

@@ -8,6 +8,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from bridge.core.errors import BridgeError
+from bridge.core.remedies import opening_with
 from bridge.core.text import folded
 from bridge.formats import dcp, orbax, pretrained
 from bridge.formats.safetensors.reader import is_safetensors
@@ -63,7 +64,10 @@ def quantization_warning(folder: Location) -> list[str]:
     config = folder / "config.json"
     with suppress(BridgeError, OSError):
         if b'"quantization_config"' in config.open().take():
-            return [f"{config} has a quantization_config. The weights are read as they are stored, not dequantized."]
+            return [
+                f"{config} has a quantization_config. The weights are read as they are stored, not dequantized. To "
+                f"apply the scales of FP8 or MXFP4, {opening_with('dequantize')}."
+            ]
     return []
 
 

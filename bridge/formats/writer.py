@@ -9,6 +9,7 @@ from bridge.core.blocks import Block
 from bridge.core.box import Box, Shape
 from bridge.core.budget import Budget
 from bridge.core.tensor import LazyTensor
+from bridge.formats.companions import Companions
 from bridge.formats.manifest import Manifest
 from bridge.storage.store import Location
 
@@ -35,7 +36,7 @@ class Footprint(NamedTuple):
 
     is_folder: bool = True
     items: tuple[str, ...] = ()  # of an Orbax step
-    companions: tuple[Location, ...] = ()  # the config and tokenizer files that are copied into it
+    companions: Companions = ()  # the config and tokenizer files that are copied into it
     trainer: str = ""  # the name of the trainer whose folder it is
 
 

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bridge.core.errors import BridgeError, NotACheckpoint, Unfinished, parsing
@@ -12,15 +12,15 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
 from bridge.core.tree import flatten
 from bridge.core.values import Refused
-from bridge.formats import detect, hub, orbax, registry, shard_index, side_files, torch_file
+from bridge.formats import detect, hub, orbax, pretrained, registry, shard_index, side_files, torch_file
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.pickles.opaque import carried
 from bridge.pipeline.reading import AS_STORED, Reading
 from bridge.storage.locate import locate
 from bridge.storage.store import Location
 from bridge.trainers.base import Run
-from bridge.trainers.peft.merge import merged
-from bridge.trainers.quantized import dequantized
+from bridge.trainers.peft.merge import merged, open_adapter
+from bridge.trainers.quantized.dequantize import dequantized
 from bridge.trainers.registry import trainer_of, trainers
 
 _SEARCH_DEPTH = 2  # how far below a folder that is no checkpoint to look for one to suggest
@@ -33,19 +33,25 @@ def open_checkpoint(source: str | os.PathLike[str] | Location, reading: Reading 
     checkpoint = read_run(location, reading) or read_checkpoint(location)
     if reading.whole and not isinstance(checkpoint, Run):
         checkpoint = replace(checkpoint, tree=carried(checkpoint.tree))
-    checkpoint = _accounted(checkpoint, source, remote_files)
+    adapter = None if reading.adapter is None else _open_adapter(reading.adapter)
+    checkpoint = _accounted(checkpoint, source, remote_files, beside=adapter)
 
     if reading.dequantize:
         with parsing(location):
             checkpoint = dequantized(checkpoint)
     elif location.is_folder():
         checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *side_files.quantization_warning(location)))
-    if reading.adapter is not None:
-        adapter_location, _ = _fetched(reading.adapter)
-        adapter = read_checkpoint(adapter_location)
-        with parsing(adapter_location):
+    if adapter:
+        with parsing(adapter.location):
             checkpoint = merged(checkpoint, adapter)
     return checkpoint
+
+
+def _open_adapter(source: str | os.PathLike[str]) -> Checkpoint:
+    location, remote_files = _fetched(source, pretrained.ADAPTERS)
+    with parsing(location):
+        adapter = open_adapter(location)
+    return _accounted(adapter, source, remote_files) if location.is_folder() else adapter
 
 
 def read_run(location: Location, reading: Reading) -> Run | None:
@@ -74,21 +80,25 @@ def read_checkpoint(location: Location) -> Checkpoint:
         return checkpoint
 
 
-def _fetched(source: str | os.PathLike[str] | Location) -> tuple[Location, list[str]]:
+def _fetched(
+    source: str | os.PathLike[str] | Location, weights: Sequence[str] = pretrained.WEIGHTS
+) -> tuple[Location, list[str]]:
     """Where a source is on this machine and, if it came from the Hub, all the files that it has there."""
     if isinstance(source, str) and source.startswith("hf://"):
-        return hub.download(source)
+        return hub.download(source, weights)
     return locate(source), []
 
 
-def _accounted(checkpoint: Checkpoint, source: object, remote_files: list[str]) -> Checkpoint:
-    """`checkpoint`, with what was left of its folder."""
+def _accounted(
+    checkpoint: Checkpoint, source: object, remote_files: list[str], beside: Checkpoint | None = None
+) -> Checkpoint:
+    """`checkpoint`, with what was left of its folder. The files of one that is read `beside` it are not left."""
     location = checkpoint.location
     is_run = isinstance(checkpoint, Run)
     with parsing(location):
         if not location.is_folder():
             return replace(checkpoint, notes=(*checkpoint.notes, *_file_warnings(location)))
-        left = side_files.names_in(location, checkpoint.files)
+        left = side_files.names_in(location, checkpoint.files | _files_in(location, beside))
     left += _not_downloaded(location, remote_files)
 
     notes = []
@@ -102,6 +112,14 @@ def _accounted(checkpoint: Checkpoint, source: object, remote_files: list[str]) 
     elif not is_run and _is_side_file(checkpoint):
         notes.append(f"{source} has no weights. All that is read is {listed(sorted(checkpoint.files))}.")
     return replace(checkpoint, left=tuple(left), notes=(*notes, *checkpoint.notes))
+
+
+def _files_in(folder: Location, other: Checkpoint | None) -> set[str]:
+    """The files of `other` that lie in `folder`, by their names there."""
+    if other is None or other.location.store != folder.store:
+        return set()
+    paths = [(other.folder / name).path for name in other.files]
+    return {str(path.relative_to(folder.path)) for path in paths if path.is_relative_to(folder.path)}
 
 
 def whole_remedy() -> str:

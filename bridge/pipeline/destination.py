@@ -15,6 +15,7 @@ from bridge.formats.base import WriteRequest
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.manifest import Manifest
 from bridge.formats.writer import Writer
+from bridge.pipeline.output_config import companions_for
 from bridge.pipeline.overwrite import check_source_is_safe
 from bridge.pipeline.plan import one_of
 from bridge.pipeline.source import Source
@@ -27,6 +28,7 @@ from bridge.storage.locate import locate
 from bridge.storage.store import Location
 from bridge.trainers.base import Run
 from bridge.trainers.parts import PartsWriter
+from bridge.trainers.peft.trainer import adapter_writer, asks_for_adapter
 
 
 def format_for(source: Source, like: Source | None, to: str | None, suffix: str = "") -> str:
@@ -144,7 +146,10 @@ class Destination:
             suffix=self.location.suffix.lower(),
             item=self.item,
             like=like.checkpoint if like else None,
+            companions=companions_for(planned, source, like) if self.format == safetensors.NAME else (),
         )
+        if self.format == safetensors.NAME and asks_for_adapter(request):
+            return adapter_writer(request)
         return registry.named(self.format).writer(request)
 
 
@@ -165,7 +170,7 @@ def _run_notes(run: Run, planned: Planned) -> list[str]:
 def run_writer(run: Run, planned: Planned, manifest: Manifest, budget: Budget) -> Writer:
     """The writer of a folder like `run`'s. It keeps no way back, since the trainer will go on to change the state."""
     tree = storable(planned.tree, torch_file.NAME, planned.remedy)
-    companions = pretrained.companions_in(run.location) if run.location.is_folder() else []
+    companions = pretrained.companions_in(run.location) if run.location.is_folder() else ()
     return PartsWriter(tree, manifest, budget, run.layout(tree), run.trainer.name, companions)
 
 

@@ -11,6 +11,7 @@ from bridge.core.remedies import option
 from bridge.core.text import listed
 from bridge.formats import registry, safetensors, side_files
 from bridge.formats.checkpoint import Checkpoint
+from bridge.formats.companions import QUANTIZATION_FILES, says_quantized
 from bridge.formats.manifest import Manifest
 from bridge.formats.writer import Footprint
 from bridge.pipeline.old_files import old_files
@@ -118,7 +119,7 @@ def _warnings(replacement: Replacement, footprint: Footprint) -> list[str]:
 
 
 def _with_companions(destination: Path, deleted: set[str], footprint: Footprint) -> Replacement:
-    """A config or a tokenizer gives way to `like`'s only if we copied it there ourselves, and it is unchanged."""
+    """A config or a tokenizer gives way to a new one only if we copied it there ourselves, and it is unchanged."""
     folder = on_disk(destination)
     copied: dict[str, int] = {}
     if footprint.companions and Manifest.FILE in deleted:
@@ -129,16 +130,29 @@ def _with_companions(destination: Path, deleted: set[str], footprint: Footprint)
     notes = []
     for new in footprint.companions:
         old = folder / new.name
-        if not old.is_file():
+        if not old.is_file() or new.name in deleted:
             continue
         crc = old.open().crc()
         if crc == new.open().crc():
             continue
         if crc == copied.get(new.name):
             outdated.add(new.name)
+        elif new.corrected is None:
+            notes.append(f"{old} stays as it is, and differs from {new.original}. Copy that over it if it should not.")
         else:
-            notes.append(f"{old} stays as it is, and differs from {new}. Copy that over it if it should not.")
+            notes.append(f"{old} stays as it is, and may not be true of the new weights. Remove it, and convert again.")
+    for name in _stale_quantization_files(folder, footprint):
+        if (folder / name).open().crc() == copied.get(name):
+            outdated.add(name)
+        else:
+            notes.append(f"{folder / name} stays as it is, and says that the weights are quantised. Remove it.")
     return Replacement(destination, frozenset(deleted | outdated), tuple(notes))
+
+
+def _stale_quantization_files(folder: Location, footprint: Footprint) -> list[str]:
+    if not footprint.companions or says_quantized(footprint.companions):
+        return []
+    return [name for name in QUANTIZATION_FILES if (folder / name).is_file()]
 
 
 def _hops(path: Path) -> Iterator[Path]:

@@ -10,6 +10,7 @@ from bridge.core.elementwise import Cast, cast
 from bridge.core.errors import BridgeError, Problems
 from bridge.core.remedies import excluding, option
 from bridge.core.roles import Role
+from bridge.core.rounding import unrounded
 from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor, NumpyTensor, roots
 from bridge.core.text import folded_lines
@@ -250,7 +251,8 @@ class PlanBuilder:
             dtype = self._dtype
 
         fault = self._narrowing_fault(path, own_dtype, dtype) if narrows else ""
-        fitted = self._fitted.setdefault((tensor, dtype, role), cast(tensor, dtype, fault).in_role(role))
+        start = tensor if dtype == tensor.dtype else unrounded(tensor)
+        fitted = self._fitted.setdefault((tensor, dtype, role), cast(start, dtype, fault).in_role(role))
         if narrows and isinstance(fitted, Cast):
             self._exact_casts[self._name(path)] = fitted
         return fitted

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from bridge.core import dtypes
+from bridge.core.remedies import opening_with
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines, listed
 from bridge.core.tree import KeyPath, dotted
@@ -127,12 +128,16 @@ class CastPolicy:
         if unscaled:
             notes.append(
                 f"Quantised weights are cast without their scales being applied: {_shown(unscaled)}. The result is not "
-                "the model's true weights until it is multiplied by those scales."
+                "the model's true weights until it is multiplied by those scales. To apply them, "
+                f"{opening_with('dequantize')}."
             )
         if rounded:
             notes.append(f"like gives another dtype to the scales of quantised weights: {_shown(rounded)}.")
         if spared:
-            notes.append(f"Quantised weights stay quantised, and their scales keep their dtype: {_shown(spared)}.")
+            notes.append(
+                f"Quantised weights stay quantised, and their scales keep their dtype: {_shown(spared)}. To apply "
+                f"those of FP8 or MXFP4, {opening_with('dequantize')}."
+            )
         return notes
 
     def _recast(self, values: Mapping[KeyPath, Any], sources: Mapping[KeyPath, Sequence[KeyPath]]) -> set[str]:

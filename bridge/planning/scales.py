@@ -10,7 +10,7 @@ _PACKED = ("qweight", "weight_packed")  # several values in each int32
 _INTEGER_WEIGHTS = ("weight", "kernel", "embedding", "blocks", "qvalue", "qdata", "_data")
 # The words that a layer's own scales are named with. Any other, as in `logit_scale`, shows a parameter of the model.
 _SCALE_WORDS = {"scale", "scales", "SCB", "inv", "inverse", "w", "weight", "kernel", "input", "act", "activation"}
-_SCALE_WORDS |= {"fp8", "quant", "dequant"}
+_SCALE_WORDS |= {"fp8", "quant", "dequant", "qscale"}
 
 
 def scales_among(entries: Mapping[str, Any]) -> dict[str, list[str]]:

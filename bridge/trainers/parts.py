@@ -10,6 +10,7 @@ import numpy as np
 from bridge.core.blocks import Block
 from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError
+from bridge.formats.companions import Companion
 from bridge.formats.dcp.writer import DcpWriter
 from bridge.formats.manifest import Manifest
 from bridge.formats.torch_file.writer import TorchWriter
@@ -43,7 +44,7 @@ class PartsWriter(Writer):
         budget: Budget,
         parts: Mapping[str, Part],
         trainer: str,
-        companions: Sequence[Location] = (),
+        companions: Sequence[Companion] = (),
     ) -> None:
         super().__init__(tree, manifest, budget)
         self._contents: dict[str, bytes] = {}

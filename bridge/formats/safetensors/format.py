@@ -85,11 +85,9 @@ class Safetensors(Format):
     }
 
     def writer(self, request: WriteRequest) -> Writer:
-        """One file if the destination is named as one. Otherwise a folder, with `like`'s config and tokenizer."""
+        """One file if the destination is named as one. Otherwise a folder, with the config and tokenizer."""
         sharded = request.suffix != SUFFIX
-        companions = []
-        if sharded and request.like and request.like.location.is_folder():
-            companions = pretrained.companions_in(request.like.location)
+        companions = request.companions if sharded else ()
         return SafetensorsWriter(request.tree, request.manifest, request.budget, sharded, companions)
 
     def owns_folder(self, checkpoint: Checkpoint) -> bool:

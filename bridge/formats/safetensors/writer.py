@@ -14,6 +14,7 @@ from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import flatten
+from bridge.formats.companions import Companion
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_names
 from bridge.formats.safetensors import COPIED, INDEX, METADATA, MOST_HEADER_BYTES
@@ -32,7 +33,7 @@ class SafetensorsWriter(Writer):
     """Writes one file or, with `sharded`, a folder, which also gets copies of the files in `companions`."""
 
     def __init__(
-        self, tree: Any, manifest: Manifest, budget: Budget, sharded: bool, companions: Sequence[Location] = ()
+        self, tree: Any, manifest: Manifest, budget: Budget, sharded: bool, companions: Sequence[Companion] = ()
     ) -> None:
         entries = flatten(tree)
         names = stored_names(entries, reserved=[METADATA])
@@ -128,7 +129,7 @@ def _widest_first(tensors: _Tensors) -> _Tensors:
     return {name: tensors[name] for name in names}
 
 
-def _copy(original: Location, copy: Location) -> int:
+def _copy(original: Companion, copy: Location) -> int:
     """Copy a file, which may be in another store, and return its checksum."""
     copy.create()
     offset = crc = 0

@@ -55,6 +55,13 @@ class AdapterConfig:
             return {}  # the patterns match the parameters' names, which the keys do not have
         return {module: self.scale(module) for module in first_factors(keys)}
 
+    def token_indices(self, module: str) -> list[Any]:
+        """The rows of an embedding that `trainable_token_indices` trains."""
+        indices = self.values.get("trainable_token_indices") or []
+        if isinstance(indices, Mapping):
+            return next((own for layer, own in indices.items() if module.endswith(layer)), [])
+        return indices
+
     def with_scales(self, scales: Mapping[str, float]) -> "AdapterConfig":
         """The config that gives these modules these scales, and the others the ones that they have."""
         exact = {f"^{re.escape(module.removeprefix(PREFIX))}": module for module in scales}

@@ -8,6 +8,7 @@ from typing import Any
 
 from bridge.core.errors import BridgeError, Problems, Unfinished
 from bridge.core.tensor import LazyTensor
+from bridge.formats import pretrained
 from bridge.formats.safetensors.writer import SafetensorsWriter
 from bridge.planning.clock import MODEL
 from bridge.storage.store import Location
@@ -15,8 +16,8 @@ from bridge.trainers.parts import Part
 from bridge.trainers.peft.config import AdapterConfig, first_factors
 from bridge.trainers.run_files import RunFiles
 
-CONFIG_FILE = "adapter_config.json"
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in the order in which PEFT looks for them
+CONFIG_FILE = pretrained.ADAPTER_CONFIG
+WEIGHT_FILES = pretrained.ADAPTERS
 
 CONFIG = "adapter_config"
 SCALE = "lora_scale"
@@ -35,9 +36,12 @@ def has_adapter(folder: Location) -> bool:
     return folder.is_folder() and (folder / CONFIG_FILE).is_file() and weights_file(folder) is not None
 
 
-def read_adapter(files: RunFiles) -> dict[str, Any]:
-    """The `ENTRIES` of an adapter: its weights by the file's keys, its config and, for a LoRA, each module's scale."""
-    name = weights_file(files.location)
+def read_adapter(files: RunFiles, name: str | None = None) -> dict[str, Any]:
+    """The `ENTRIES` of an adapter: its weights by the file's keys, its config and, for a LoRA, each module's scale.
+
+    `name` is that of the file of weights, if it is not the one that PEFT would take.
+    """
+    name = name or weights_file(files.location)
     if name is None:
         raise Unfinished(files.location, f"{WEIGHT_FILES[0]} is missing")
     weights = files.tree(name)

@@ -9,11 +9,14 @@ from typing import Any
 from bridge.core.errors import BridgeError
 from bridge.core.text import listed
 from bridge.formats import safetensors
+from bridge.formats.base import WriteRequest
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.folder import read_json
+from bridge.formats.safetensors.writer import SafetensorsWriter
+from bridge.formats.writer import Writer
 from bridge.storage.store import Location
 from bridge.trainers.base import Run, Trainer
-from bridge.trainers.parts import Part
+from bridge.trainers.parts import Part, PartsWriter
 from bridge.trainers.peft.config import AdapterConfig
 from bridge.trainers.peft.folder import CONFIG_FILE, ENTRIES, WEIGHT_FILES, adapter_parts, has_adapter, read_adapter
 from bridge.trainers.run_files import RunFiles
@@ -41,6 +44,20 @@ class Peft(Trainer):
         if checkpoint.files.isdisjoint(WEIGHT_FILES) or not isinstance(checkpoint.tree, Mapping):
             return checkpoint
         return replace(checkpoint, notes=(*checkpoint.notes, *_scale_warning(checkpoint)))
+
+
+def asks_for_adapter(request: WriteRequest) -> bool:
+    """Whether a safetensors output is a folder, and is modelled on the weights of an adapter's folder."""
+    like = request.like
+    if like is None or request.suffix == safetensors.SUFFIX:
+        return False
+    return has_adapter(like.location) and not like.files.isdisjoint(WEIGHT_FILES)
+
+
+def adapter_writer(request: WriteRequest) -> Writer:
+    """The writer of such a folder. Its config is `like`'s, and its weights have the one name that PEFT opens."""
+    parts = {WEIGHT_FILES[0]: partial(SafetensorsWriter, request.tree, sharded=False)}
+    return PartsWriter(request.tree, request.manifest, request.budget, parts, NAME, request.companions)
 
 
 def _layout(tree: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Part]:

@@ -1,0 +1,1 @@
+"""Quantised Hugging Face folders, and applying their scales."""
