@@ -33,7 +33,7 @@ def open_checkpoint(source: str | os.PathLike[str] | Location, reading: Reading 
     checkpoint = read_run(location, reading) or read_checkpoint(location)
     if reading.whole and not isinstance(checkpoint, Run):
         checkpoint = replace(checkpoint, tree=carried(checkpoint.tree))
-    adapter = None if reading.adapter is None else _open_adapter(reading.adapter)
+    adapter = None if reading.adapter is None else _open_adapter(reading.adapter, checkpoint)
     checkpoint = _accounted(checkpoint, source, remote_files, beside=adapter)
 
     if reading.dequantize:
@@ -47,11 +47,11 @@ def open_checkpoint(source: str | os.PathLike[str] | Location, reading: Reading 
     return checkpoint
 
 
-def _open_adapter(source: str | os.PathLike[str]) -> Checkpoint:
+def _open_adapter(source: str | os.PathLike[str], base: Checkpoint) -> Checkpoint:
     location, remote_files = _fetched(source, pretrained.ADAPTERS)
     with parsing(location):
         adapter = open_adapter(location)
-    return _accounted(adapter, source, remote_files) if location.is_folder() else adapter
+    return _accounted(adapter, source, remote_files, beside=base) if location.is_folder() else adapter
 
 
 def read_run(location: Location, reading: Reading) -> Run | None:

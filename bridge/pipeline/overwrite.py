@@ -113,6 +113,8 @@ def _warnings(replacement: Replacement, footprint: Footprint) -> list[str]:
     stale = ", ".join(side_files.names_in(folder, replacement.deleted))
     if stale:
         warnings.append(f"{folder} also holds {stale}. That stays as it is, and may not fit the new checkpoint.")
+    if footprint.trainer:  # its files have the names that the trainer looks for
+        return warnings
     for format in registry.formats():
         warnings += format.replacement_warnings(folder, replacement.deleted)
     return warnings

@@ -10,7 +10,9 @@ from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.companions import Companions
 from bridge.formats.pretrained import ADAPTER_CONFIG, companions_in
 from bridge.planning.clock import OPTIMIZER
-from bridge.planning.request import Direction, Request
+from bridge.planning.request import Request
+from bridge.planning.sections import Framework
+from bridge.planning.undo import home_of
 from bridge.rules.rule_lists import from_data
 
 _OPTIMIZERS = (OPTIMIZER, "optimizer")
@@ -19,7 +21,8 @@ _OPTIMIZERS = (OPTIMIZER, "optimizer")
 def weights_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """Its entries but an optimizer's, by their dotted names. Raises unless they are laid out as in torch."""
     origin = checkpoint.manifest.origin
-    if origin and origin.direction == Direction.TO_JAX and Request(rules=from_data(origin.rules)).renames:
+    is_in_jax = origin and origin.direction and home_of(origin) is Framework.TORCH
+    if origin and is_in_jax and Request(rules=from_data(origin.rules)).renames:
         raise BridgeError(
             f"{checkpoint.location} was converted with rules, so its weights are not laid out as in torch. Convert it "
             "back first, or start from the checkpoint that it was made from."
@@ -54,9 +57,13 @@ def revised(
     tree = walk(lambda path, leaf: changes.get(dotted(path), leaf), tree)
 
     manifest = checkpoint.manifest
-    if changes:
-        manifest = replace(manifest, origin=None)  # the way back would lead to the old entries and dtypes
     notes = (*checkpoint.notes, *notes)
+    if changes and manifest.origin:
+        if manifest.origin.direction:
+            notes += (
+                f"The way back in the bridge.json of {checkpoint.location} is for its old weights, and is unused.",
+            )
+        manifest = replace(manifest, origin=None)
     return replace(checkpoint, tree=tree, manifest=manifest, companions=companions, notes=notes)
 
 

@@ -60,6 +60,7 @@ CASES = {
     "gpt2-square": Case("gpt2", {"target_modules": ["attn.c_proj"]}),
     "gpt2-mixed": Case("gpt2", {"target_modules": ["c_attn", "c_proj", "wte", "lm_head"]}),
     "gpt2-dora": Case("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
+    "llava": Case("llava", {"target_modules": r".*(language_model.*(q_proj|embed_tokens)|linear_1)"}),
 }
 CONVOLUTIONS = {"conv": {}, "conv-dora": {"use_dora": True}}
 
@@ -81,8 +82,11 @@ def make_bases(root):
         "tied": transformers.LlamaConfig(**llama, tie_word_embeddings=True),
         "gpt2": transformers.GPT2Config(**sizes, n_embd=8, n_layer=2, n_head=2, n_positions=VOCABULARY),
     }
+    vision = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = transformers.CLIPVisionConfig(**vision, image_size=2, patch_size=2)
+    configs["llava"] = transformers.LlavaConfig(vision_config=vision, text_config=configs["tied"])
     for name, config in configs.items():
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = auto_class(Case(name, {})).from_config(config)
         shake(model.parameters())
         model.save_pretrained(root / name)
     # GPT-2's own file has no `transformer.` before its names.
@@ -92,6 +96,8 @@ def make_bases(root):
 
 
 def auto_class(case):
+    if case.base == "llava":
+        return transformers.AutoModelForImageTextToText
     if case.lora.get("task_type") == "SEQ_CLS":
         return transformers.AutoModelForSequenceClassification
     return transformers.AutoModelForCausalLM

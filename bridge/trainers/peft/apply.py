@@ -58,8 +58,8 @@ def _factors(update: Update, weight: LazyTensor, rank: int, transpose: bool) -> 
         raise BridgeError(f"its rank is {a.shape[0]}, and the config gives {rank}, so its scale is not known.")
     if not inputs or a.shape != (rank, *inputs) or b.shape != (outputs, rank, *unit_kernel):
         raise BridgeError(f"the factors, A of {a!r} and B of {b!r}, do not make the base's {weight!r}. {_OTHER_BASE}")
-    if not all(dtypes.is_float(tensor.dtype) for tensor in (a, b, weight)):
-        raise BridgeError(f"the factors are {a!r} and {b!r}, and the base's weight {weight!r}. All must be floats.")
+    if not all(dtypes.is_float(tensor.dtype) and tensor.dtype.itemsize > 1 for tensor in (a, b, weight)):
+        raise BridgeError(f"the factors are {a!r} and {b!r}, and the base's is {weight!r}. None may be quantised.")
     if transpose:
         return transposed(a, (1, 0)), transposed(b, (1, 0))
     return _as_matrix(b), _as_matrix(a)

@@ -3,11 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from bridge.core.errors import BridgeError
 from bridge.core.tensor import LazyTensor
-from bridge.core.text import listed
 from bridge.formats.companions import sections
-from bridge.planning.clock import MODEL
+from bridge.trainers.peft.naming import naming_for
 
 HEAD = "lm_head.weight"
 TIE = "tie_word_embeddings"
@@ -39,14 +37,16 @@ class BaseModel:
         """`entries` are the checkpoint's, `names` are those that the adapter asks for, and `task` is its task_type."""
         self.config = config
         self._entries = entries
-        self._added, self._removed = _prefixes(entries, names)
-        self.weights = {self._own_name(key): leaf for key, leaf in entries.items() if key.startswith(self._added)}
+        self._naming = naming = naming_for(entries, names)
+        self.weights = {naming.name(key): leaf for key, leaf in entries.items() if key.startswith(naming.section)}
 
         is_tied = bool(config) and self.setting(TIE) is not False and task not in _HEADLESS_TASKS
         self.embedding = self._embedding() if is_tied else None
         self.may_hide_tie = is_tied and self.embedding is None
         if self.embedding:
-            self.weights.setdefault(HEAD, self.weights[self.embedding])
+            embedding = self.weights[self.embedding]
+            if not _may_be_one(embedding, self.weights.setdefault(HEAD, embedding)):
+                self.embedding = None
 
     def setting(self, field: str) -> Any:
         """A field of the config, or else of one of its parts."""
@@ -54,7 +54,7 @@ class BaseModel:
 
     def key(self, name: str) -> str:
         """What the checkpoint calls a weight."""
-        return self._added + name.removeprefix(self._removed)
+        return self._naming.key(name)
 
     def stores(self, name: str) -> bool:
         """Whether the checkpoint has a weight of this name."""
@@ -84,10 +84,6 @@ class BaseModel:
         """Whether a weight's rows may be for tokens or for labels: it is in no numbered layer."""
         return not any(step.isdigit() for step in name.split("."))
 
-    def _own_name(self, key: str) -> str:
-        name = key.removeprefix(self._added)
-        return name if name == HEAD else self._removed + name
-
     def _embedding(self) -> str | None:
         kinds = self.config.get("architectures") or ()
         if self.config.get("is_encoder_decoder") or not all(kind.endswith(_LANGUAGE_MODELS) for kind in kinds):
@@ -96,37 +92,11 @@ class BaseModel:
         return next((name for name in names if name in self.weights), None)
 
 
-def _prefixes(keys: Collection[str], names: Collection[str]) -> tuple[str, str]:
-    """What to put before the adapter's names, and what to take off them first, so that most are the base's keys.
-
-    The weights may lie under a key of the checkpoint. And as in `from_pretrained`, the model or the file may have one
-    more level than the other, such as GPT-2's `transformer`.
-    """
-    own = ["", f"{MODEL}."]
-    tops = sorted({_top(key) for key in keys} - {*own})
-    deeper = sorted({_top(key) + _top(key.removeprefix(_top(key))) for key in keys if _top(key)} - {*own, *tops})
-    extra = sorted({_top(name) for name in names} - {""})
-    by_preference = [
-        [("", "")],
-        [(own[1], "")],
-        [(added, "") for added in (*tops, *deeper)],
-        [(added, removed) for added in (*own, *tops) for removed in extra],
-    ]
-
-    def found(prefixes: tuple[str, str]) -> int:
-        added, removed = prefixes
-        return sum(added + name.removeprefix(removed) in keys for name in names)
-
-    counts = [{prefixes: found(prefixes) for prefixes in level} for level in by_preference]
-    most = max(count for level in counts for count in level.values())
-    best = next(filter(None, ([prefixes for prefixes in level if level[prefixes] == most] for level in counts)))
-    if len({added for added, _ in best}) > 1:
-        places = listed([added.rstrip(".") or "the top" for added, _ in best])
-        raise BridgeError(f"The base has the adapter's weights in several places: {places}. Save one of them alone.")
-    return best[0]
-
-
-def _top(name: str) -> str:
-    """The first step of a name with its dot, or nothing if there is only one."""
-    top, dot, _ = name.partition(".")
-    return top + dot if dot else ""
+def _may_be_one(first: Any, second: Any) -> bool:
+    """Whether two stored matrices begin alike. transformers too unties a pair whose values differ."""
+    if first is second or not (isinstance(first, LazyTensor) and isinstance(second, LazyTensor)):
+        return True
+    if repr(first) != repr(second):
+        return False
+    start = next(first.pieces(first.box), None)
+    return first.load(start).tobytes() == second.load(start).tobytes()

@@ -22,6 +22,8 @@ _ENDINGS = {
     ".lora_B.bias": ("bias", "addend"),
     ".token_adapter.trainable_tokens_delta": ("weight", "rows"),
 }
+# What PEFT adds to `modules_to_save` for a task. Its older versions leave these out of the config.
+_HEADS = {"SEQ_CLS": ("classifier", "score"), "TOKEN_CLS": ("classifier", "score"), "QUESTION_ANS": ("qa_outputs",)}
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
 # With bias="all" or a resized vocabulary, PEFT also saves a wrapper's own entries, which repeat others.
 _REPEATS = re.compile(r"\.(original_module|modules_to_save(\.default)?)(?=\.)")
@@ -94,7 +96,8 @@ def _place(key: str) -> tuple[str, str]:
 
 def _is_in_saved_module(name: str, config: AdapterConfig) -> bool:
     """PEFT copies each module whose name ends as one of `modules_to_save` does."""
-    return any(f"{module}." in name for module in config.values.get("modules_to_save") or ())
+    heads = _HEADS.get(str(config.values.get("task_type")), ())
+    return any(f"{module}." in name for module in (*heads, *(config.values.get("modules_to_save") or ())))
 
 
 def _check_complete(update: Update, config: AdapterConfig) -> None:
