@@ -17,7 +17,7 @@ from bridge.core.roles import Role
 from bridge.core.tensor import AbstractTensor, LazyTensor
 from bridge.core.tree import Index, branch, children, dotted, flatten
 from bridge.core.values import Pickled
-from bridge.formats.dcp import CLASSES, METADATA, STORAGE_INFO, VALUES
+from bridge.formats.dcp import CLASSES, METADATA, OBJECT_KEY, STORAGE_INFO, VALUES
 from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_names, stored_paths
 from bridge.formats.pickles.emit import Pairs, dumps, instance, torch_dtype
@@ -30,7 +30,8 @@ from bridge.storage.store import Location
 def items(node: Any, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
     """What DCP stores under a key of its own, with the path."""
     is_root_container = not path and children(node) is not None
-    if is_root_container or _is_entered(node):
+    is_object = len(path) == 1 and OBJECT_KEY.fullmatch(str(path[0]))
+    if is_root_container or (_is_entered(node) and not is_object):
         for key, child in children(node) or ():
             yield from items(child, (*path, key))
     else:
