@@ -3,7 +3,7 @@
 import pickle
 import re
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,7 @@ FACTORIES: dict[str, type] = {
     "builtins.long": int,
     "builtins.float": float,
 }
+ATTRIBUTE_DICTS = ("lightning.fabric.utilities.data.AttributeDict", "pytorch_lightning.utilities.parsing.AttributeDict")
 _ATOMS = (str, int, float, bytes, bytearray, type(None))
 _ONE_SHARD = "is only one rank's shard. Give the folder that holds every rank's file"
 _STORAGE_DTYPES = {f"torch.{storage}": name for name, storage in dtypes.STORAGES.items()}
@@ -78,9 +79,13 @@ def _numpy_dtype(record: Record) -> np.dtype | None:
 
 
 class Interpreter:
-    """Turns what `inert.load` gave into a tree of plain values, lazy tensors, recipes and refusals."""
+    """Turns what `inert.load` gave into a tree of plain values, lazy tensors, recipes and refusals.
 
-    def __init__(self) -> None:
+    The classes in `unopened` are treated as unknown ones, so that they can be carried as they are.
+    """
+
+    def __init__(self, unopened: Collection[str] = ()) -> None:
+        self._unopened = unopened
         # By a node's id: the node, which keeps that id its own, then its value, and how many entries it holds.
         self._done: dict[int, tuple[Any, Any, int]] = {}
         self._views: dict[tuple, LazyTensor] = {}
@@ -129,7 +134,7 @@ class Interpreter:
     def _record(self, record: Record) -> Any:
         """What a call would give. One whose arguments are not as expected is refused, and spoils no other entry."""
         meaning = _MEANINGS.get(record.name)
-        if meaning is None:
+        if meaning is None or record.name in self._unopened:
             return self._other_object(record)
         depth = self._depth
         try:
@@ -354,8 +359,7 @@ _MEANINGS: dict[str, Callable[[Interpreter, Record], Any]] = {
     "collections.OrderedDict": Interpreter._ordered_dict,
     "collections.defaultdict": Interpreter._default_dict,
     "collections.Counter": Interpreter._counter,
-    "lightning.fabric.utilities.data.AttributeDict": Interpreter._plain_dict,
-    "pytorch_lightning.utilities.parsing.AttributeDict": Interpreter._plain_dict,
+    **dict.fromkeys(ATTRIBUTE_DICTS, Interpreter._plain_dict),
     "_codecs.encode": Interpreter._bytes,
     "builtins.bytes": Interpreter._bytes,
     "builtins.bytearray": Interpreter._bytes,

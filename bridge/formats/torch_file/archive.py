@@ -1,7 +1,7 @@
 """Reads one `torch.save` file, zip or legacy. DCP stores each of its items as one, too."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any, NamedTuple, cast
@@ -40,8 +40,11 @@ def is_archive(file: ByteSource) -> bool:
     return head.startswith(ZIP_MAGIC) or any(magic in head for magic in _LEGACY_MAGICS)
 
 
-def read(file: ByteSource, workspaces: Workspaces) -> Archive:
-    """Read the pickle, and none of the tensors' data. `workspaces` serve a zip that was compressed afterwards."""
+def read(file: ByteSource, workspaces: Workspaces, unopened: Collection[str] = ()) -> Archive:
+    """Read the pickle, and none of the tensors' data.
+
+    `workspaces` serve a zip that was compressed afterwards. Objects of the classes in `unopened` are not interpreted.
+    """
     with parsing(file.name):
         cached = CachedEnds(file)
         if not is_archive(cached):
@@ -50,8 +53,8 @@ def read(file: ByteSource, workspaces: Workspaces) -> Archive:
                 "saved it, save it again with torch's. If not, copy the checkpoint again."
             )
         if cached.take(0, 4) == ZIP_MAGIC:
-            return _ZipReader(cached, workspaces).read()
-        return _LegacyReader(file).read()
+            return _ZipReader(cached, workspaces).read(Interpreter(unopened))
+        return _LegacyReader(file).read(Interpreter(unopened))
 
 
 def read_value(file: ByteSource, workspaces: Workspaces) -> Any:
@@ -70,14 +73,14 @@ class _ZipReader:
         with _open_zip(cached) as archive:
             self._records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
-    def read(self) -> Archive:
+    def read(self, interpret: Interpreter) -> Archive:
         """The value, and the bridge.json if there is one."""
         name = self._file.name
         if "constants.pkl" in self._records or _PICKLE not in self._records:
             raise BridgeError(f"{name} is a zip file, but no torch.save checkpoint. Save a state dict instead.")
         if "byteorder" in self._records and self._record("byteorder").take() != b"little":
             raise _big_endian(name)
-        value = Interpreter()(inert.load(self._record(_PICKLE).take(), storage=self._storage))
+        value = interpret(inert.load(self._record(_PICKLE).take(), storage=self._storage))
         if Manifest.FILE not in self._records:
             return Archive(value)
         text = self._record(Manifest.FILE).take()
@@ -128,7 +131,7 @@ class _LegacyReader:
         self._position = 0
         self._storages: dict[str, Storage] = {}
 
-    def read(self) -> Archive:
+    def read(self, interpret: Interpreter) -> Archive:
         """The value, and how much follows it."""
         self._next_pickle()  # the magic number
         self._next_pickle()  # the version
@@ -143,7 +146,7 @@ class _LegacyReader:
             size = count * storage.dtype.itemsize
             storage.source = Window(self._file, self._position + 8, size)
             self._position += 8 + size
-        return Archive(Interpreter()(value), trailing_bytes=self._file.size - self._position)
+        return Archive(interpret(value), trailing_bytes=self._file.size - self._position)
 
     def _next_pickle(self) -> Any:
         """Nothing says how long a pickle is, so more and more is read until it ends."""
