@@ -77,11 +77,11 @@ class PartsWriter(Writer):
             output.make_folder()
         names = [*self._contents, *self._writers]
         folders = {str(parent) for name in names for parent in PurePosixPath(name).parents[:-1]}
-        for folder in sorted(folders):
-            (output / folder).make_folder()
-        for name, writer in self._writers.items():
-            if name:
-                writer.prepare(output / name)
+        for name in sorted((folders | self._writers.keys()) - {""}):  # a part may be the folder of others
+            if name in self._writers:
+                self._writers[name].prepare(output / name)
+            else:
+                (output / name).make_folder()
 
     def write(self, output: Location, rank: int, block: Block, data: np.ndarray) -> Receipt:
         """Hand a block to its part."""
