@@ -14,7 +14,7 @@ from bridge.core.ranks import Ranks
 from bridge.core.remedies import option
 from bridge.core.tree import dotted, is_instance
 from bridge.interop import optax_builders
-from bridge.optimizers import hyperparameters, torch_form
+from bridge.optimizers import hyperparameters, membership, torch_form
 from bridge.optimizers.torch_form import Group, TorchState
 from bridge.optimizers.updates import update_settings
 from bridge.pipeline.plan import Options, plan_for
@@ -145,6 +145,8 @@ def _has_optimizer(tree: Any, rules: Rules) -> bool:
 def _read_optimizer(side: StateSections, names: Sequence[str]) -> TorchState:
     """The source's optimizer. Parameters with no names get numbers, which do as long as all are treated alike."""
     state = torch_form.read(side, names, allow_unnamed=not names)
+    if state.unlisted:
+        raise InvalidValue(f"{membership.unknown([group.values for group in state.groups])} {membership.ASK}.")
     if not state.grouped:
         raise InvalidValue(
             "The source has no optimizer with param_groups. Pass get_state(model, optimizer), or a checkpoint of it."

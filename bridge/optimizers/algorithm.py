@@ -12,8 +12,9 @@ GroupValues = Mapping[str, Any]  # the settings of one of torch's param_groups, 
 
 SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")  # what schedulers note in a group
 KERNEL_KEYS = ("foreach", "fused", "capturable", "differentiable")  # how torch runs the update
+_MEGATRON_LABELS = ("is_expert_parallel", "is_decoupled_lr", "default_config")
 # The keys of a group that do not change the update.
-BOOKKEEPING = ("params", "param_names", "name", "group_name", "step", *KERNEL_KEYS, *SCHEDULER_KEYS)
+BOOKKEEPING = ("params", "param_names", "name", "group_name", "step", *KERNEL_KEYS, *SCHEDULER_KEYS, *_MEGATRON_LABELS)
 _COMMON_SETTINGS = ("lr", "weight_decay", "maximize")
 
 

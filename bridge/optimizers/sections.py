@@ -26,6 +26,10 @@ class SectionedTree(Protocol):
         """The branches that have the shape of a torch optimizer's state."""
 
     @property
+    def param_groups(self) -> Sequence[Sequence[str]]:
+        """The globs that the user gave for the parameters of groups that list none."""
+
+    @property
     def optax(self) -> KeyPath | None:
         """The branch that holds Optax's state, if any."""
 

@@ -11,6 +11,7 @@ from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import counted
 from bridge.core.tree import KeyPath, branch, children, dotted, walk
+from bridge.optimizers import membership
 from bridge.optimizers.algorithm import Algorithm
 from bridge.optimizers.algorithms import SCALARS, identify
 from bridge.optimizers.sections import SectionedTree
@@ -106,20 +107,27 @@ class TorchState:
         return any(parameter.group for parameter in self.parameters.values())
 
     @property
+    def unlisted(self) -> bool:
+        """Whether there are groups, and nothing says which parameters they have."""
+        return _are_unlisted(self.groups)
+
+    @property
     def fresh(self) -> bool:
         """Whether no parameter has any state, as before the first step."""
         return not any(parameter.slots for parameter in self.parameters.values())
 
     def settings(self, name: str) -> dict[str, Any]:
-        """The settings of a parameter's group. They are empty if it has none."""
+        """The settings of a parameter's group, or if that is not known, those that all groups share."""
         group = self.parameters[name].group
-        return group.values if group else {}
+        if group:
+            return group.values
+        return membership.common_settings([group.values for group in self.groups]) if self.unlisted else {}
 
     def algorithm(self, name: str) -> Algorithm:
         """A parameter's entry in the table of optimizers. It is an error if there is none."""
         parameter = self.parameters[name]
-        settings = parameter.group.values if parameter.group else None
-        return identify(settings, parameter.slots)
+        group = parameter.group or (self.groups[0] if self.unlisted else None)
+        return identify(group.values if group else None, parameter.slots)
 
     def scalar(self, name: str, key: str = "step") -> Any:
         """A number in a parameter's state, or else in its group, where some optimizers keep the step."""
@@ -247,7 +255,7 @@ def _read_optimizer(
         parts = _take_apart(side, root, path, flat, by_jax_path=is_parameter is not None)
         if parts is None:
             continue
-        is_known = is_parameter(parts.key) if is_parameter else parts.key in names or not groups
+        is_known = is_parameter(parts.key) if is_parameter else parts.key in names or not groups or state.unlisted
         if is_known:
             name = names.get(parts.key, parts.key)
             parameter = state.parameters.setdefault(name, Parameter(parts.home, flat))
@@ -304,7 +312,15 @@ def _groups(side: SectionedTree, root: KeyPath) -> list[Group]:
         values = {key: _with_plain_numbers(value) for key, value in group.items() if key != "params"}
         keys = [_with_plain_numbers(key) for _, key in children(group.get("params")) or ()]
         groups.append(Group(root, values, paths, keys, position))
+    if side.param_groups and _are_unlisted(groups):
+        names = list(map(str, optimizer.get("state", ())))
+        for group, members in zip(groups, membership.assigned(names, side.param_groups, len(groups)), strict=True):
+            group.keys += members
     return groups
+
+
+def _are_unlisted(groups: Sequence[Group]) -> bool:
+    return bool(groups) and not any(group.keys or "params" in group.paths for group in groups)
 
 
 def _flat_groups(optimizer: Mapping[Any, Any], root: KeyPath) -> list[Group]:

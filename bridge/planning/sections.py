@@ -57,6 +57,7 @@ class StateSections:
         collections: Whether that branch holds Linen's collections, such as "params".
         model: The paths of the model's tensors, by the names that rules use.
         torch_optimizers: The branches that have the shape of a torch optimizer's state.
+        param_groups: Those of Sections, if the tree has torch's names.
         optax: The branch that holds Optax's state, if any.
         boxed: The leaves under NNX's or Linen's `value`, which is no part of their names.
         copies: Those of the copies in Sections that the tree has, each read as a model.
@@ -69,6 +70,7 @@ class StateSections:
     collections: bool = False
     model: dict[str, KeyPath] = field(default_factory=dict)
     torch_optimizers: list[KeyPath] = field(default_factory=list)
+    param_groups: Sequence[Sequence[str]] = ()
     optax: KeyPath | None = None
     boxed: set[KeyPath] = field(default_factory=set)
     copies: dict[tuple[str, str], "StateSections"] = field(default_factory=dict)
@@ -195,6 +197,8 @@ class _Detector:
         self._whole = StateSections(
             tree, framework, leaves, torch_optimizers=torch_optimizers, optax=optax, boxed=boxed
         )
+        if framework is Framework.TORCH:
+            self._whole.param_groups = self._stated.param_groups
         self._has_optimizer = bool(torch_optimizers) or optax is not None
 
         self._copies = {places: self._entries_at(framework.pick(places)) for places in self._stated.copies}

@@ -331,6 +331,8 @@ class Sections(Statement):
         lr_in_trace: Whether an Optax chain applies the learning rate before its `trace`, as `optax.rmsprop` does.
         copies: The paths of further trees that the model's rules apply to, such as an EMA, each as (torch, JAX). A
             last step that ends in a dot is a prefix of flat keys, as in "ema/module.".
+        param_groups: The parameters of each of the optimizer's groups, as globs, where the groups do not list them, as
+            in Megatron. The list ["*"] takes all that no other does.
 
     Raises:
         BridgeError: If `model`, `optimizer` or a copy is not a pair of paths. It is a ValueError.
@@ -351,6 +353,7 @@ class Sections(Statement):
     step_offset: int | None = None
     lr_in_trace: bool | None = None
     copies: Sequence[tuple[str, str]] = ()
+    param_groups: Sequence[Sequence[str]] = ()
 
     def __post_init__(self) -> None:
         for name, pair in (("model", self.model), ("optimizer", self.optimizer)):
@@ -360,6 +363,13 @@ class Sections(Statement):
         if not isinstance(self.copies, list | tuple) or not all(map(_is_pair_of_paths, self.copies)):
             raise InvalidValue('copies: give a list of pairs, torch\'s path and JAX\'s, as in [("ema", "ema_params")].')
         object.__setattr__(self, "copies", tuple(map(tuple, self.copies)))
+        if not isinstance(self.param_groups, list | tuple) or not all(map(_is_list_of_globs, self.param_groups)):
+            raise InvalidValue('param_groups: give a list of globs for each group, as in [["*"], ["*.bias"]].')
+        object.__setattr__(self, "param_groups", tuple(map(tuple, self.param_groups)))
+
+
+def _is_list_of_globs(globs: object) -> bool:
+    return isinstance(globs, list | tuple) and all(isinstance(glob, str) for glob in globs)
 
 
 def _is_pair_of_paths(pair: object) -> bool:

@@ -11,7 +11,7 @@ from bridge.core.remedies import option
 from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor, NumpyTensor, filled
 from bridge.core.tree import KeyPath, branch, children
-from bridge.optimizers import hyperparameters, optax_form, schedulers
+from bridge.optimizers import hyperparameters, membership, optax_form, schedulers
 from bridge.optimizers.algorithm import Algorithm
 from bridge.optimizers.algorithms import CONSTANTS, SCALARS, SHARED_SCALARS
 from bridge.optimizers.optax_form import ACCUMULATOR, COUNTS, MINI_STEP, OptaxSlot
@@ -80,6 +80,9 @@ class ToOptax(SlotConverter):
                 self._context.drop(path, Status.STORED)
         for note in hyperparameters.unknown_notes(self._state):
             add_note(self._context, note)
+        if self._state.unlisted:
+            unknown = membership.unknown([group.values for group in self._state.groups])
+            add_note(self._context, f"{unknown} like's transformation must treat each as its group did.")
         self._account_for_unused_slots()
 
     def _identify_algorithms(self) -> bool:
