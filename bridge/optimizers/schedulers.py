@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge.core.errors import BridgeError
+from bridge.core.scalars import number
 from bridge.core.tree import Index, KeyPath
 from bridge.types import LearningRate
 
@@ -39,6 +40,13 @@ def roots_among(paths: Sequence[KeyPath]) -> list[KeyPath]:
     with_epoch = [path[:-1] for path in paths if is_epoch(path)]
     with_inner = [path[: path.index(_INNER)] for path in paths if _INNER in path]
     return list(dict.fromkeys(with_epoch + with_inner))
+
+
+def count_of(scheduler: Mapping[str, Any]) -> int | None:
+    """How often a scheduler has stepped. A ChainedScheduler leaves the counting to those inside it."""
+    if EPOCH not in scheduler and scheduler.get(_INNER):
+        return count_of(scheduler[_INNER][0])
+    return number(scheduler.get(EPOCH))
 
 
 def state_at(scheduler: Mapping[str, Any], root: KeyPath, count: int) -> dict[KeyPath, int]:

@@ -146,7 +146,15 @@ def _plan_for(source: Source, side: str, like: Source | None, options: Options, 
         planned = make_plan(source.tree, route.aim(request))
         if origin and written:
             planned = _carry_origin(planned, route, request, origin)
-    return replace(planned, notes=[*source.notes, *planned.notes])
+    return replace(planned, notes=[*source.notes, *planned.notes, *_stale_counters(planned, like)])
+
+
+def _stale_counters(planned: Planned, like: Source | None) -> list[str]:
+    """A warning, if the step at the top of a trainer's file has moved, and the trainer's other counters have not."""
+    has_moved = any(row.destination == ("global_step",) and row.entry.status == Status.DERIVED for row in planned.rows)
+    if not (has_moved and like and like.is_part_of_run):
+        return []
+    return [f"like is a trainer's checkpoint, and the counters that it resumes from are not moved. {whole_remedy()}"]
 
 
 def summarised(planned: Planned, format: str) -> Plan:
@@ -223,7 +231,10 @@ def _plan_way_back(route: _Route, request: Request, origin: Provenance) -> Plann
         earlier_paths = [*flatten(stored), *flatten(origin.tree)]
         rest = replace(rest, earlier_names=[dotted(path) for path in earlier_paths])
     at_home = replace(route.source, side=undo.home_of(origin))
-    planned = make_plan(restored.tree, replace(route, source=at_home, stated=None).aim(rest))
+    tree = restored.tree
+    if route.like and route.like.run and not origin.trainer:
+        tree = route.like.run.trainer.as_whole(tree, route.like.reading.param_names)
+    planned = make_plan(tree, replace(route, source=at_home, stated=None).aim(rest))
 
     remark = (
         "The way back in the source's bridge.json is applied, so names and layouts are those that it was made from. "

@@ -1,6 +1,6 @@
 """`Clock`: how a trainer's counters follow its optimizer's steps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from bridge.core.tree import KeyPath
@@ -25,6 +25,10 @@ class Clock(Protocol):
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """The new value of each counter outside the optimizer and the schedulers, by its path."""
         return {}
+
+    def warnings_at(self, tree: Any, step: int, count: int) -> Sequence[str]:
+        """Warnings of what the state does not show, and of what therefore cannot be moved, or may be moved wrongly."""
+        return ()
 
     def scheduler_count(self, tree: Any, root: KeyPath, step: int, count: int) -> int | None:
         """The new `last_epoch` of the scheduler at `root`, or None if it should count the optimizer's steps."""

@@ -36,6 +36,10 @@ class Trainer(Clock):
         """
         raise NotImplementedError(self.name)
 
+    def as_whole(self, tree: Any, param_names: Sequence[str]) -> Any:
+        """`tree` in the shape of its whole state, if it is one of its checkpoints as that was read without `whole`."""
+        return tree
+
     # Its files, where they are read one at a time.
 
     def check_rank_files(self, folder: Location, names: Sequence[str]) -> None:

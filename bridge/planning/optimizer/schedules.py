@@ -43,8 +43,9 @@ def advance(
     elif not scheduled:
         _check_injected_rates(template, injected)
     if has_moved and count is not None:
-        run.set_counters(count)
-        run.set_schedulers(count)
+        with context.builder.problems.about("the counters"):
+            run.set_counters(count)
+            run.set_schedulers(count)
 
 
 def follow(context: PlanContext, template: TorchState) -> None:
@@ -131,6 +132,9 @@ class _TorchRun:
                 self._put(path, count, self._note)
         for path, value in self._counters_at(count).items():
             self._put(path, value, self._note)
+        if self._clock and self.step is not None:
+            for warning in self._clock.warnings_at(self._target.tree, self.step, count):
+                self._context.builder.warn(warning)
 
     def _counters_at(self, count: int) -> Mapping[KeyPath, Any]:
         if self._clock and self.step is not None:
