@@ -1,0 +1,123 @@
+"""Moved counters, against those that an unbroken run of Lightning saved at the same step."""
+
+import copy
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import bridge
+from tests.support.messages import refusal
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+RUNS = json.loads((Path(__file__).parents[1] / "data/runs/lightning/counters.json").read_text())
+
+
+def optimizers(run, step):
+    manual = run["fit_loop"]["epoch_loop.manual_optimization.optim_step_progress"]["total"]["completed"]
+    groups = [["a"], ["b"]] if manual else [["a", "b"]]
+    return [
+        {
+            "state": {name: {"step": torch.tensor(float(step)), "sum": torch.ones(1)} for name in names},
+            "param_groups": [{"params": names, "lr": 0.1}],
+        }
+        for names in groups
+    ]
+
+
+def moved(start, step, folder, **source):
+    """The counters of `start` once its optimizer is at `step`, and the warnings."""
+    weights = {"a": torch.ones(1), "b": torch.ones(1)}
+    like = {
+        "pytorch-lightning_version": "2.6.6",
+        "epoch": start["epoch"],
+        "global_step": start["global_step"],
+        "state_dict": weights,
+        "loops": {"fit_loop": start["fit_loop"]},
+        "optimizer_states": optimizers(start, start["step"]),
+        "lr_schedulers": [{"last_epoch": count, **start.get("scheduler", {})} for count in start["last_epochs"]],
+    }
+    torch.save(like, folder / "like.ckpt")
+    states = optimizers(start, step)
+    source |= {"model": weights, "optim": states if len(states) > 1 else states[0]}
+    report = bridge.convert(
+        source, folder / "out.ckpt", like=bridge.open(folder / "like.ckpt", whole=True), overwrite=True
+    )
+    saved = torch.load(folder / "out.ckpt")
+    counters = {
+        "step": step,
+        "epoch": saved["epoch"],
+        "global_step": saved["global_step"],
+        "fit_loop": saved["loops"]["fit_loop"],
+        "last_epochs": [scheduler["last_epoch"] for scheduler in saved["lr_schedulers"]],
+    }
+    return counters, " ".join(report.notes)
+
+
+@pytest.mark.parametrize("title", RUNS)
+def test_counters_move_as_in_an_unbroken_run(title, tmp_path):
+    run = [saved for saved in RUNS[title] if saved["step"]]
+    shows_its_length = [saved for saved in run if saved["global_step"] >= 3 * (2 if title == "manual" else 1)]
+    for start, end in itertools.product(shows_its_length[:3], run):
+        if title == "skipped steps" and start["global_step"] - start["step"] != end["global_step"] - end["step"]:
+            continue
+        assert moved(start, end["step"], tmp_path)[0] == end
+
+
+@pytest.mark.parametrize("title", ["epochs", "epochs, accumulated"])
+def test_a_checkpoint_of_an_epochs_end_becomes_one_of_a_batchs_end(title, tmp_path):
+    start = RUNS[f"{title}, at their ends"][0]
+    for end in RUNS[title]:
+        if end["step"] % 3:
+            assert moved(start, end["step"], tmp_path) == (end, "")
+
+
+def test_the_end_of_a_first_epoch_cannot_be_seen_coming(tmp_path):
+    start, end = RUNS["epochs"][1], RUNS["epochs"][4]
+    counters, said = moved(start, end["step"], tmp_path)
+    assert counters["global_step"] == end["global_step"]
+    assert counters["epoch"] != end["epoch"]
+    assert "does not show how long an epoch is" in said
+    assert "taken to step once in each epoch" in said
+
+    given = {"loops": {"fit_loop": end["fit_loop"]}}
+    assert moved(start, end["step"], tmp_path, **given)[0]["fit_loop"] == end["fit_loop"]
+
+
+def test_batches_stay_where_the_accumulation_does_not_show(tmp_path):
+    start = copy.deepcopy(RUNS["epochs, at their ends"][0])
+    for span in start["fit_loop"]["epoch_loop.batch_progress"].values():
+        if isinstance(span, dict):
+            span.update(dict.fromkeys(span, 11))  # three steps, of four or of five batches
+    counters, said = moved(start, 4, tmp_path)
+    assert counters["global_step"] == 4
+    assert counters["fit_loop"]["epoch_loop.batch_progress"] == start["fit_loop"]["epoch_loop.batch_progress"]
+    assert "batches and epochs are not" in said
+
+
+def test_schedulers_that_follow_something_else(tmp_path):
+    start = RUNS["epochs"][4]
+    assert "counts neither" in refusal(moved, {**start, "last_epochs": [2]}, 8, tmp_path)
+    counters, said = moved({**start, "last_epochs": [1], "scheduler": {"num_bad_epochs": 0}}, 8, tmp_path)
+    assert counters["last_epochs"] == [1]
+    assert "ReduceLROnPlateau stays" in said
+
+
+def test_a_chain_of_schedulers_may_go_by_epochs(tmp_path):
+    moved(RUNS["epochs"][4], 5, tmp_path)
+    like = torch.load(tmp_path / "like.ckpt") | {"lr_schedulers": [{"_schedulers": [{"last_epoch": 1}]}]}
+    torch.save(like, tmp_path / "like.ckpt")
+    source = {"model": like["state_dict"], "optim": optimizers(RUNS["epochs"][4], 8)[0]}
+    bridge.convert(source, tmp_path / "chained.ckpt", like=bridge.open(tmp_path / "like.ckpt", whole=True))
+    assert torch.load(tmp_path / "chained.ckpt")["lr_schedulers"] == [{"_schedulers": [{"last_epoch": 2}]}]
+
+
+def test_what_cannot_be_moved_is_named(tmp_path):
+    start = copy.deepcopy(RUNS["epochs"][4])
+    start["fit_loop"]["state_dict"] = {"combined_loader": [{"index": 2}]}
+    assert "data loaders is not moved" in moved(start, 8, tmp_path)[1]
+    del start["fit_loop"]["epoch_loop.automatic_optimization.optim_progress"]
+    assert "lacks the loops of Lightning 2" in refusal(moved, start, 8, tmp_path)
