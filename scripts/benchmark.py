@@ -1,6 +1,6 @@
 """Speed and memory, beside the peers in the same run. docs/performance.md has the method and the figures.
 
-python scripts/benchmark.py [files] [disk] [loading] [live] [growth] [planning]
+python scripts/benchmark.py [files] [disk] [loading] [live] [growth] [planning] [lora]
 """
 
 import argparse
@@ -8,11 +8,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import suites
+from benchmarks import lora, suites
 
 SUITES = {
     suite.__name__: suite
-    for suite in (suites.files, suites.disk, suites.loading, suites.live, suites.growth, suites.planning)
+    for suite in (suites.files, suites.disk, suites.loading, suites.live, suites.growth, suites.planning, lora.lora)
 }
 
 if __name__ == "__main__":
@@ -28,7 +28,7 @@ if __name__ == "__main__":
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONWARNINGS": "ignore",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]),
     }
     with (
         tempfile.TemporaryDirectory(dir=options.memory) as memory,
