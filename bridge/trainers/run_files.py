@@ -67,7 +67,7 @@ class RunFiles:
         files = set(self._folder.used)
         stored: dict[str, LazyTensor] = {}
         for name, part in self._parts.items():
-            folder = name if part.location.is_folder() else posixpath.dirname(name)
+            folder = name if self._folder.locate(name).is_folder() else posixpath.dirname(name)
             files.update(posixpath.join(folder, file) for file in part.files)
             for key, tensor in part.stored.items():
                 stored[f"{key} in {name}" if name else key] = tensor
