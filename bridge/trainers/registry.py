@@ -3,14 +3,16 @@
 from bridge.storage.store import Location
 from bridge.trainers.base import Trainer
 from bridge.trainers.deepspeed import DeepSpeed
-from bridge.trainers.hugging_face import HuggingFace
+from bridge.trainers.hugging_face.accelerate import Accelerate
+from bridge.trainers.hugging_face.trainer import Transformers
 from bridge.trainers.lightning.trainer import Lightning
 from bridge.trainers.megatron.trainer import Megatron
 from bridge.trainers.peft.trainer import Peft
 
 _TRAINERS: list[Trainer] = [
     DeepSpeed(),
-    HuggingFace(),
+    Transformers(),
+    Accelerate(),
     Peft(),
     Lightning(),
     Megatron(),
