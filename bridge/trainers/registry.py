@@ -10,9 +10,9 @@ from bridge.trainers.megatron.trainer import Megatron
 from bridge.trainers.peft.trainer import Peft
 
 _TRAINERS: list[Trainer] = [
-    DeepSpeed(),
     Transformers(),
-    Accelerate(),
+    Accelerate(),  # before DeepSpeed, whose folder it may hold
+    DeepSpeed(),
     Peft(),
     Lightning(),
     Megatron(),

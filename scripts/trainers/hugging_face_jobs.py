@@ -91,7 +91,7 @@ def use_strategy(strategy):
 
 
 def deepspeed_config(job):
-    """The Trainer's `deepspeed` argument."""
+    """DeepSpeed's config, if the job uses it."""
     if not job.strategy.startswith("zero"):
         return None
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # it takes minutes to compile
@@ -113,7 +113,7 @@ def whole(tensor):
 def save_expected(job, model, optimizer, is_main):
     """Write the weights, the moments and the optimizer's order, as the live objects have them."""
     if job.strategy.startswith("zero"):
-        return save_expected_of_zero(job, model, is_main)
+        return save_expected_of_zero(job, model, optimizer.optimizer, is_main)
     names = {parameter: name for name, parameter in model.named_parameters()}
     tensors = {f"model.{name}": whole(tensor) for name, tensor in model.state_dict().items()}
     if job.model == "lora":
@@ -128,15 +128,18 @@ def save_expected(job, model, optimizer, is_main):
         Path(job.name, "param_names.json").write_text(json.dumps(order, indent=1))
 
 
-def save_expected_of_zero(job, model, is_main):
+def save_expected_of_zero(job, model, optimizer, is_main):
     """The same, from DeepSpeed's partitions."""
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
+    if job.strategy != "zero3":
+        optimizer._relink_hp_params_optimizer_state()
     tensors = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        tensors[f"model.{name}"] = whole(safe_get_full_fp32_param(parameter))
+        if parameter.requires_grad:
+            tensors[f"model.{name}"] = whole(safe_get_full_fp32_param(parameter))
     for name, parameter in model.named_parameters():
-        for slot in ("exp_avg", "exp_avg_sq"):
+        for slot in ("exp_avg", "exp_avg_sq") if parameter.requires_grad else ():
             tensors[f"optim.state.{name}.{slot}"] = whole(safe_get_full_optimizer_state(parameter, slot))
     if is_main:
         save_file(tensors, f"{job.name}/expected.safetensors")
@@ -178,8 +181,6 @@ def run_trainer(job):
             control.should_save = state.global_step == job.save_at
             control.should_training_stop = state.global_step >= job.stop
             if control.should_save:
-                if job.strategy in ("zero1", "zero2"):
-                    trainer.deepspeed.optimizer._relink_hp_params_optimizer_state()
                 save_expected(job, model, trainer.optimizer, state.is_world_process_zero)
 
     arguments = transformers.TrainingArguments(
@@ -223,9 +224,12 @@ class Progress:
 
 def run_accelerate(job):
     """Train `tiny.Net` with accelerate and a prepared scheduler. Returns each step's loss."""
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=job.accumulation)
+    PartialState(cpu=True)  # with cpu=True, the Accelerator itself would turn DeepSpeed off
+    config = deepspeed_config(job)
+    plugin = DeepSpeedPlugin(hf_ds_config=config | {"train_micro_batch_size_per_gpu": 2}) if config else None
+    accelerator = Accelerator(cpu=not config, gradient_accumulation_steps=job.accumulation, deepspeed_plugin=plugin)
     if job.fp16_skips:
         accelerator.scaler = torch.amp.GradScaler("cpu")
     ranks = accelerator.num_processes

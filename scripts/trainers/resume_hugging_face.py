@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +35,7 @@ THROUGH_JAX = {
         Job("trainer-fsdp-full", strategy=FULL),
         Job("trainer-zero2", strategy="zero2"),
         Job("trainer-zero3", strategy="zero3"),
+        Job("accelerate-zero2", "accelerate", strategy="zero2"),
         Job("accelerate-fsdp-sharded", "accelerate", strategy=SHARDED),
         Job("accelerate-fsdp-full", "accelerate", strategy=FULL),
     ],
@@ -154,6 +156,7 @@ def prove(folder, ranks, ways):
 
 
 def main(names):
+    warnings.simplefilter("ignore", UserWarning)  # of the entries that JAX has no place for
     verdicts = []
     with tempfile.TemporaryDirectory() as folder:
         for ranks, jobs in THROUGH_JAX.items():

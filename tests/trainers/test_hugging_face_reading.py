@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import bridge
@@ -173,6 +174,7 @@ def test_a_folder_with_only_the_model_has_no_optimizer(tmp_path):
         ("trainer-zero2", "latest"),
         ("accelerate-ddp", "optimizer.bin"),
         ("accelerate-ddp", "random_states_1.pkl"),
+        ("accelerate-fsdp", "random_states_1.pkl"),
         ("accelerate-fsdp", "optimizer_0/__1_0.distcp"),
     ],
 )
@@ -211,3 +213,20 @@ def test_a_strange_file_is_named(tmp_path):
     (folder / "ema.json").write_text(json.dumps({"decay": 0.9}))
     _, warned = with_warnings(bridge.open, folder, whole=True)
     assert "ema.json, model.safetensors" in warned
+
+
+def test_weights_with_old_names_get_the_models(tmp_path):
+    sizes = {"vocab_size": 5, "hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(**sizes, num_hidden_layers=1))
+    model.save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    old = {key.replace("LayerNorm.weight", "LayerNorm.gamma"): tensor for key, tensor in weights.items()}
+    save_file(old, tmp_path / "model.safetensors")
+    shutil.copy(hf.run("trainer-ddp") / "trainer_state.json", tmp_path)
+    stock.assert_same_tensors(bridge.to_torch(hf.whole(tmp_path))["model"], model.state_dict())
+
+
+def test_a_trainers_state_beside_another_format_does_not_make_it_the_trainers(tmp_path):
+    folder = stock.save({"model": {"w": torch.ones(2)}}, tmp_path / "dcp", "dcp")
+    shutil.copy(hf.run("trainer-ddp") / "trainer_state.json", folder)
+    assert list(hf.whole(folder)) == ["model"]

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shutil
 
 import jax
 import numpy as np
@@ -175,3 +176,16 @@ def test_a_folder_is_overwritten_whole(name, tmp_path):
     assert set(os.listdir(out)) == {*os.listdir(tmp_path / "new"), "notes.txt"}
     assert not list(out.rglob("__1_*.distcp"))
     assert bridge.verify(hf.whole(tmp_path / "new"), hf.whole(out)).ok
+
+
+def test_accelerates_files_stay_beside_deepspeeds(tmp_path):
+    like, out = tmp_path / "like", tmp_path / "out"
+    shutil.copytree(hf.run("accelerate-fsdp"), like, ignore=shutil.ignore_patterns("*_0"))
+    shutil.copytree(hf.run("trainer-zero2") / "global_step3", like / "pytorch_model")
+    (like / "latest").write_text("pytorch_model")
+    hf.assert_is_live_state(bridge.to_torch(like), "trainer-zero2")
+    bridge.convert(later("trainer-zero2", 2), out, like=hf.whole(like))
+    assert set(os.listdir(out)) ^ set(os.listdir(like)) == {"latest", "latest_universal"}
+    assert hf.load(out / "pytorch_model/mp_rank_00_model_states.pt")["global_steps"] == 5
+    assert hf.load(out / "scheduler.bin")["last_epoch"] == 10
+    assert hf.load(out / "custom_checkpoint_0.pkl") == {"step": 5}

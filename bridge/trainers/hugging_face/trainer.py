@@ -33,8 +33,8 @@ _SCHEDULER_FILE = "scheduler.pt"
 _SCALER = "scaler"
 _SCALER_FILE = "scaler.pt"
 _ONLY_RANDOM_STATE = "rng_state.pth"
-_SIGNS = (
-    [trainer_state.STATE_FILE],
+_OTHER_FILES = (*weights.PLAIN, *WEIGHT_FILES, *_OPTIMIZER_BESIDE, _OPTIMIZER_FILE, trainer_state.ARGUMENTS_FILE)
+_SIGNS_OF_A_START = (
     [trainer_state.ARGUMENTS_FILE, _OPTIMIZER_FILE],
     [trainer_state.ARGUMENTS_FILE, weights.FSDP_FILE],
     [weights.FSDP_FOLDER, _SCHEDULER_FILE],
@@ -47,11 +47,13 @@ class Transformers(Trainer):
     name = "transformers"
 
     def recognises(self, location: Location) -> bool:
-        """A folder with the Trainer's state. That is written last, so also one with what comes before it."""
+        """A folder with the Trainer's state and some other file of its. The state comes last, so it may be missing."""
         if not location.is_folder():
             return False
         names = set(location.names())
-        return any(names.issuperset(signs) for signs in _SIGNS)
+        if trainer_state.STATE_FILE in names:
+            return not names.isdisjoint(_OTHER_FILES) or zero.has_engine(location)
+        return any(names.issuperset(signs) for signs in _SIGNS_OF_A_START)
 
     def opens_whole(self, folder: Location) -> bool:
         """Where there are no weights but FSDP's shards or ZeRO's partitions."""

@@ -1,4 +1,4 @@
-"""The step that DeepSpeed saves inside the Trainer's folder. Its entries stand beside the Trainer's own."""
+"""The step that DeepSpeed saves inside the Trainer's or accelerate's folder. Its entries stand beside their own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
