@@ -19,7 +19,7 @@ from bridge.pipeline.output_config import companions_for
 from bridge.pipeline.overwrite import check_source_is_safe
 from bridge.pipeline.plan import one_of
 from bridge.pipeline.source import Source
-from bridge.pipeline.storable import storable, storable_plan
+from bridge.pipeline.storable import check_unopened_fit, storable, storable_plan
 from bridge.planning.result import Planned
 from bridge.planning.rows import Status
 from bridge.planning.sections import Framework
@@ -138,6 +138,7 @@ class Destination:
         """The writer of a plan's tree. `notes` go in its bridge.json. Raises if the format cannot hold the tree."""
         if self.run:
             return run_writer(self.run, planned, Manifest(notes=notes), budget)
+        check_unopened_fit(planned)
         tree, origin = storable_plan(planned, self.format)
         request = WriteRequest(
             tree=tree,

@@ -1,6 +1,6 @@
 """Turns a planned tree into what a file can hold, or names every entry that it cannot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from bridge.core.errors import Problems
 from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor, roots
 from bridge.core.tree import KeyPath, children, dotted, flatten, is_namedtuple, rebuild, walk
-from bridge.core.values import Refused
+from bridge.core.values import Opaque, Refused
 from bridge.formats import registry
 from bridge.formats.pickles.objects import recipe
 from bridge.planning.provenance import Provenance
@@ -26,6 +26,36 @@ def storable_plan(planned: Planned, format: str, abstract: bool = False) -> tupl
     if planned.origin is None:
         return tree, None
     return tree, replace(planned.origin, tree=storable(planned.origin.tree, None))
+
+
+def check_unopened_fit(planned: Planned) -> None:
+    """Refuse unopened objects whose tensors are too large. bridge.json holds those itself, so they do not stream."""
+    trees = [(planned.tree, planned.remedy)]
+    if planned.origin:
+        trees.append((planned.origin.tree, _exclude))
+    for tree, remedy in trees:
+        sizes = {path: _tensor_bytes(leaf) for path, leaf in flatten(tree).items() if isinstance(leaf, Opaque)}
+        problems = Problems()
+        for path in _too_many(sizes):
+            problems.add(
+                dotted(path),
+                f"it is an unopened object whose tensors are too large for bridge.json. {remedy(path)} On the way "
+                "back, a whole like has its own.",
+            )
+        problems.raise_any()
+
+
+def _tensor_bytes(value: Opaque) -> int:
+    return sum(part.nbytes for part in value.parts if isinstance(part, LazyTensor))
+
+
+def _too_many(sizes: Mapping[KeyPath, int]) -> Iterator[KeyPath]:
+    """The largest entries, until the rest fit in bridge.json."""
+    total = sum(sizes.values())
+    for path in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if total > limits.INLINE_BYTES:
+            yield path
+        total -= sizes[path]
 
 
 def _exclude(path: KeyPath) -> str:
@@ -65,12 +95,8 @@ class _Checker:
 
     def finish(self) -> None:
         """Raise for every problem. Of the tensors for bridge.json, the largest are refused until the rest fit."""
-        sizes = self._inline_bytes
-        total = sum(sizes.values())
-        for path in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            if total > limits.INLINE_BYTES:
-                self._refuse(path, "like has no place for it, and it is too large for bridge.json.")
-            total -= sizes[path]
+        for path in _too_many(self._inline_bytes):
+            self._refuse(path, "like has no place for it, and it is too large for bridge.json.")
         self._problems.raise_any()
 
     def _check_tensor(self, path: KeyPath, tensor: LazyTensor) -> None:

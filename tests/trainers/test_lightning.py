@@ -13,8 +13,9 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import bridge
+from bridge.core import limits
 from bridge.planning.selection import Selection
-from tests.support.messages import refusal, with_warnings
+from tests.support.messages import refusal, suggested_excludes, with_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -206,6 +207,17 @@ def test_counters_that_would_stay_behind_are_named(tmp_path):
     assert "the counters that it resumes from are not moved" in " ".join(report.notes)
     source = {**whole(MANUAL), "global_step": 10}
     assert "would resume at 6" in refusal(bridge.convert, source, tmp_path / "out.ckpt", like=whole(MANUAL))
+
+
+@pytest.mark.parametrize("rules", [(), RULES], ids=["as it is", "renamed"])
+def test_a_large_module_among_the_hyperparameters_stays_in_like(rules, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "INLINE_BYTES", 1000)
+    backbone = torch.nn.Linear(20, 20)
+    run = changed(MANUAL, tmp_path / "run.ckpt", lambda saved: saved["hyper_parameters"].update(backbone=backbone))
+    said = refusal(bridge.convert, whole(run), tmp_path / "orbax", rules=rules)
+    bridge.convert(whole(run), tmp_path / "orbax", rules=rules, exclude=suggested_excludes(said))
+    bridge.convert(tmp_path / "orbax", tmp_path / "back.ckpt", like=whole(run))
+    assert described(load(tmp_path / "back.ckpt")) == described(load(run))
 
 
 def test_weights_alone_go_into_a_checkpoint_of_weights_alone(tmp_path):
