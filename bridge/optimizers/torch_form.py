@@ -313,7 +313,7 @@ def _groups(side: SectionedTree, root: KeyPath) -> list[Group]:
         keys = [_with_plain_numbers(key) for _, key in children(group.get("params")) or ()]
         groups.append(Group(root, values, paths, keys, position))
     if side.param_groups and _are_unlisted(groups):
-        names = list(map(str, optimizer.get("state", ())))
+        names = [str(key) for key, slots in children(optimizer.get("state")) or () if isinstance(slots, Mapping)]
         for group, members in zip(groups, membership.assigned(names, side.param_groups, len(groups)), strict=True):
             group.keys += members
     return groups

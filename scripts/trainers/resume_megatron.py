@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from importlib.metadata import version
 from pathlib import Path
 
 import megatron_job
@@ -22,8 +23,9 @@ IN_JAX = {
 }
 THROUGH_ORBAX = {
     "bfloat16 with the distributed optimizer": {"bf16": True, "sharding": "fully_reshardable"},
-    "experts, with a chain of optimizers": {"bf16": True, "experts": 2, "expert_parallel": 2},
 }
+if version("megatron-core").startswith("0.16."):  # later, the experts need a GPU
+    THROUGH_ORBAX["experts, with a chain of optimizers"] = {"bf16": True, "experts": 2, "expert_parallel": 2}
 
 
 def statebridge(*arguments):

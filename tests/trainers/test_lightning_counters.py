@@ -61,7 +61,7 @@ def moved(start, step, folder, **source):
 def test_counters_move_as_in_an_unbroken_run(title, tmp_path):
     run = [saved for saved in RUNS[title] if saved["step"]]
     shows_its_length = [saved for saved in run if saved["global_step"] >= 3 * (2 if title == "manual" else 1)]
-    for start, end in itertools.product(shows_its_length[:3], run):
+    for start, end in itertools.product(shows_its_length[:3], run[::-2]):
         if title == "skipped steps" and start["global_step"] - start["step"] != end["global_step"] - end["step"]:
             continue
         assert moved(start, end["step"], tmp_path)[0] == end

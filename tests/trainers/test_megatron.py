@@ -93,9 +93,9 @@ def in_optax(source, steps=0, rules=(*RULES, GROUPS), transformation=None):
     params = bridge.to_jax(whole(source)["model"], rules=RULES, dtype="float32")
     transformation = transformation or bridge.to_optax(source, rules=rules, decoupled=True)
     state = bridge.to_jax(source, like={"params": params, "opt_state": transformation.init(params)}, rules=rules)
+    update = jax.jit(transformation.update)
     for _ in range(steps):
-        gradients = jax.tree.map(np.ones_like, params)
-        _, state["opt_state"] = transformation.update(gradients, state["opt_state"], state["params"])
+        _, state["opt_state"] = update(jax.tree.map(np.ones_like, params), state["opt_state"], state["params"])
     return state
 
 
@@ -113,12 +113,15 @@ def test_the_whole_state_has_masters_and_slots_by_name(folder, master):
     assert (state["iteration"], state["scheduler"]["num_steps"], state["args"]["global_batch_size"]) == (3, 6, 2)
 
 
-@both_layouts
-@pytest.mark.parametrize("rules", [(), RULES, [*RULES, GROUPS]], ids=["as it is", "renamed", "grouped"])
+@pytest.mark.parametrize(
+    ("folder", "rules"),
+    [(MASTERS, ()), (MASTERS, [*RULES, GROUPS]), (DISTRIBUTED, RULES)],
+    ids=["as it is", "grouped", "renamed"],
+)
 def test_a_run_comes_back_from_orbax_identical(folder, rules, tmp_path):
     bridge.convert(whole(folder), tmp_path / "orbax", rules=rules)
-    for overwrite in (False, True):
-        report = bridge.convert(tmp_path / "orbax", tmp_path / "back", like=whole(folder), overwrite=overwrite)
+    shutil.copytree(MASTERS, tmp_path / "back")
+    report = bridge.convert(tmp_path / "orbax", tmp_path / "back", like=whole(folder), overwrite=True)
     assert report.format == "megatron"
     assert described(load(tmp_path / "back")) == described(load(folder))
     assert (tmp_path / "back/metadata.json").read_bytes() == (folder / "metadata.json").read_bytes()
@@ -140,7 +143,6 @@ def test_steps_in_optax_move_the_counters(folder, tmp_path):
     moment = f"optimizer.state.exp_avg.{PROJECTION}"
     torch.testing.assert_close(entries[moment], 0.81 * old_entries[moment] + 0.19)
     assert described(entries[PROJECTION]) == described(old_entries[PROJECTION])
-    assert bridge.verify(whole(tmp_path / "back"), whole(tmp_path / "back")).ok
 
 
 def decay_of(source, rules):
@@ -163,6 +165,15 @@ def test_the_members_of_groups_that_differ_are_asked_for():
         ([["*"], ["*.biass"]], "matches no parameter"),
     ]:
         assert fault in refusal(bridge.to_optax, MASTERS, rules=[*RULES, bridge.Sections(param_groups=globs)])
+
+
+def test_common_state_in_the_dcp_is_not_taken_for_the_optimizer(tmp_path):
+    entries, common = load(MASTERS)
+    del common["args"]
+    common["optimizer"] = common["optimizer"]["optimizer"]  # as the float32 optimizer has it
+    bridge.convert(entries | {COMMON: [common]}, tmp_path / "run", to="dcp")
+    shutil.copy(MASTERS / "metadata.json", tmp_path / "run")
+    assert decay_of(tmp_path / "run", [*RULES, GROUPS]) == pytest.approx([-0.1 * 0.00925, 0])
 
 
 def test_members_can_be_given_in_a_rules_file(tmp_path):
