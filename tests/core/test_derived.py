@@ -14,7 +14,7 @@ from bridge.core.derived import Derived
 from bridge.core.elementwise import Cast
 from bridge.core.tensor import NumpyTensor, roots
 from bridge.core.views import Joined, Transposed
-from bridge.pipeline import convert
+from bridge.pipeline import ends
 from bridge.pipeline.source import Source
 from bridge.pytrees.evaluation import evaluate
 from tests.support import stock
@@ -86,7 +86,7 @@ each_view = pytest.mark.parametrize("make", [block_scaled, low_rank])
 @pytest.mark.parametrize("format", ["orbax", "safetensors"])
 def test_convert_streams_it_under_rules_and_a_cast(make, format, tmp_path, monkeypatch):
     tensor, expected = make()
-    monkeypatch.setattr(convert, "open_source", lambda *args, **kwargs: Source({"weight": tensor}, "torch"))
+    monkeypatch.setattr(ends, "open_source", lambda *args, **kwargs: Source({"weight": tensor}, "torch"))
     out = tmp_path / f"out{stock.SUFFIXES[format]}"
     rules = [bridge.Rule("weight", "kernel", "o i -> i o")]
     bridge.convert({}, out, rules=rules, dtype="float16", max_memory=200, direction="to_jax")
