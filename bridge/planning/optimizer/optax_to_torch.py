@@ -237,7 +237,11 @@ class FromOptax(SlotConverter):
         return next(iter(values), None)
 
     def _fill_step(self, name: str, algorithm: Algorithm, step: int | None) -> None:
-        if self._keep_if_undoing(name, "step") or algorithm.step is not StepKept.IN_STATE:
+        if self._keep_if_undoing(name, "step"):
+            return
+        # DeepSpeed's FusedAdam has the groups of the one that counts there, but counts beside each parameter.
+        has_own_step = algorithm.counts_steps and "step" in self._template.parameters[name].slots
+        if algorithm.step is not StepKept.IN_STATE and not has_own_step:
             return
         if step is None:
             note = "this Optax state has no count, so its update does not depend on one"
