@@ -147,6 +147,28 @@ class AbstractTensor(LazyTensor):
         raise BridgeError(f"This {self!r} tensor is abstract or on the meta device, so it has no values.")
 
 
+class EmptyVector(LazyTensor):
+    """A vector with no elements, whose dtype is looked up only if it is asked for.
+
+    ZeRO 3 saves one in bfloat16 for each parameter, and importing ml_dtypes for those takes as long as converting a
+    gigabyte does.
+    """
+
+    def __init__(self, dtype_name: str) -> None:
+        self.shape = (0,)
+        self._dtype_name = dtype_name
+
+    @cached_property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        """Its dtype."""
+        return dtypes.by_name(self._dtype_name)
+
+    @property
+    def nbytes(self) -> int:
+        """None at all."""
+        return 0
+
+
 class NumpyTensor(LazyTensor):
     """A NumPy array."""
 

@@ -78,8 +78,6 @@ class StridedTensor(LazyTensor):
 
     def packed_bytes(self) -> ByteSource | None:
         """Exactly its elements' bytes, if they are stored in C order with no gaps."""
-        if not self.nbytes:
-            return Window(self.byte_source, 0, 0)
         axes = zip(self.shape, self._strides, c_strides(self.shape, self.dtype.itemsize), strict=True)
         if any(size > 1 and stride != packed for size, stride, packed in axes):
             return None

@@ -14,7 +14,7 @@ from bridge.core.elementwise import Computed, cast
 from bridge.core.errors import BridgeError, Damaged
 from bridge.core.roles import Role
 from bridge.core.sharding import Placements, ShardDim
-from bridge.core.tensor import LazyTensor, NumpyTensor
+from bridge.core.tensor import EmptyVector, LazyTensor, NumpyTensor
 from bridge.core.tree import flatten
 from bridge.core.values import HARMLESS, Faulty, Opaque, Pickled, Refused, refusal_in
 from bridge.formats.pickles import inert
@@ -44,15 +44,19 @@ _FLOAT8_MASTER = re.compile(r"(torchao|float8_experimental)\.[\w.]+\.WeightWith\
 class Storage:
     """One of torch's storages. A legacy file tells where it lies only after the pickle, so `source` is set later."""
 
-    dtype: np.dtype
+    dtype_name: str
     source: ByteSource | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of its elements."""
+        return dtypes.by_name(self.dtype_name)
 
     @classmethod
     def of(cls, kind: type[Record]) -> "Storage":
         """A storage of the class that a persistent id names. An untyped one holds bytes."""
         class_name = kind.name.replace(".cuda", "")
-        dtype_name = _STORAGE_DTYPES.get(class_name, "uint8")
-        return cls(dtypes.by_name(dtype_name))
+        return cls(_STORAGE_DTYPES.get(class_name, "uint8"))
 
 
 @dataclass(frozen=True, repr=False)
@@ -193,6 +197,8 @@ class Interpreter:
     def _tensor(self, record: Record) -> Any:
         # The rest is requires_grad, the hooks, the dtype in version 3 only, and then perhaps the flags.
         storage, offset, shape, strides, *rest = record.args
+        if shape == (0,) and not dtypes.is_builtin(storage.dtype_name):
+            return self._views.setdefault((storage, offset), EmptyVector(storage.dtype_name))
         dtype = storage.dtype
         if record.name.endswith("v3"):
             torch_dtype = rest.pop(2)

@@ -11,7 +11,7 @@ from bridge.core.errors import Damaged
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import counted
 from bridge.core.values import Faulty
-from bridge.storage.byte_sources import ByteSource
+from bridge.storage.byte_sources import ByteSource, Memory
 from bridge.storage.partitioned import Partitioned
 from bridge.storage.strided import StridedTensor
 
@@ -71,6 +71,8 @@ class Flat:
     def _bytes_of(self, partition: Any) -> ByteSource:
         if isinstance(partition, Faulty):
             raise partition.error
+        if isinstance(partition, LazyTensor) and not partition.nbytes:
+            return Memory(str(self._where), b"")
         stored = partition.packed_bytes() if isinstance(partition, StridedTensor) else None
         if stored is None:
             raise Damaged(self._where, f"a rank has {partition!r} for {self._what}, which is no flat tensor")
