@@ -62,6 +62,17 @@ def read_value(file: ByteSource, workspaces: Workspaces) -> Any:
     return read(file, workspaces).value
 
 
+def checksums(file: ByteSource) -> dict[str, int] | None:
+    """The CRC-32 of the pickle and of each storage, if it has them. That tells a copy without reading its pickle."""
+    if file.head(4) != ZIP_MAGIC:
+        return None
+    with parsing(file.name), _open_zip(file) as archive:
+        crcs = {info.filename.partition("/")[2]: info.CRC for info in archive.infolist()}
+    if not crcs.get(_PICKLE):
+        return None
+    return {name: crc for name, crc in crcs.items() if name == _PICKLE or name.startswith("data/")}
+
+
 class _ZipReader:
     """Reads the format of torch 1.6 and later: a zip with a pickle, and a record for each storage."""
 

@@ -1,14 +1,17 @@
 """How the counters in DeepSpeed's whole tree follow its optimizer. The arguments are those of `Clock`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge.core.scalars import number
-from bridge.core.tree import KeyPath, flatten
+from bridge.core.tree import KeyPath, branch, flatten
 from bridge.optimizers.schedulers import EPOCH, ITERATION
+from bridge.trainers import lightning
 from bridge.trainers.deepspeed.model_states import CLIENT_STATE, SCHEDULER
+from bridge.trainers.lightning.loops import Move
 
 _CLIENT_COUNTERS = ("step", "global_step", "global_steps", "iteration")
+_LIGHTNINGS_SCHEDULERS = "lr_schedulers"
 
 
 def counters_at(tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
@@ -25,10 +28,32 @@ def counters_at(tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         value = number(leaf) if path[-1] in (ITERATION, *_CLIENT_COUNTERS) else None
         if value is not None and (path[-1] == ITERATION or value in (step, steps)):
             values[path] = value + moved
+    if move := _lightnings_move(tree, step, count):
+        values |= {(CLIENT_STATE, *path): value for path, value in move.counters().items()}
     return values
+
+
+def warnings_at(tree: Any, step: int, count: int) -> Sequence[str]:
+    """Of the state that follows the data, and is not moved."""
+    move = _lightnings_move(tree, step, count)
+    warnings = move.warnings() if move else []
+    for key in ("data_sampler", "random_ltd"):
+        if key in tree:
+            warnings.append(f"like's {key} stays as it was at step {step}.")
+    return warnings
 
 
 def scheduler_count(tree: Any, root: KeyPath, step: int, count: int) -> int | None:
     """The engine steps its own scheduler with the optimizer, whatever their counts were when they were loaded."""
+    if root[:2] == (CLIENT_STATE, _LIGHTNINGS_SCHEDULERS) and (move := _lightnings_move(tree, step, count)):
+        return move.scheduler_count(branch(tree, root))
     epoch = number(tree[SCHEDULER].get(EPOCH)) if root == (SCHEDULER,) else None
     return None if epoch is None else epoch + count - step
+
+
+def _lightnings_move(tree: Any, step: int, count: int) -> Move | None:
+    """Lightning saves its loops and its schedulers as the client's state."""
+    client = tree.get(CLIENT_STATE, {})
+    if lightning.VERSION not in client:
+        return None
+    return Move({**client, lightning.SCHEDULER: client.get(_LIGHTNINGS_SCHEDULERS, [])}, step, count)

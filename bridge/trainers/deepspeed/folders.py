@@ -12,11 +12,11 @@ from bridge.trainers.run_files import RunFiles
 
 LATEST = "latest"
 LATEST_UNIVERSAL = "latest_universal"
-SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # DeepSpeed copies them into each save folder
 MODEL_STATES = "mp_rank_00_model_states.pt"
 UNIVERSAL = "zero"  # the folder with a folder for each parameter
 PARTITION = re.compile(r"(?P<prefix>bf16_)?zero_pp_rank_\d+_?mp_rank_\d+_optim_states\.pt")
 
+_SCRIPT = "zero_to_fp32.py"  # DeepSpeed copies it into each save folder
 _STATES = re.compile(r"((bf16_)?zero_pp_rank_\d+_?)?mp_rank_\d+_(model|optim)_states\.pt")
 _NOT_READ = {
     "a mixture of experts": re.compile(r"(layer_\d+_)?expert_\d+_mp_rank_.*|expp_rank_\d+_.*"),
@@ -59,7 +59,7 @@ def is_save_folder(folder: Location) -> bool:
         return True
     if not (folder / LATEST).is_file():
         return False
-    return any((folder / script).is_file() for script in SCRIPTS) or bool(tags_in(folder))
+    return (folder / _SCRIPT).is_file() or bool(tags_in(folder))
 
 
 def tags_in(folder: Location) -> list[str]:
@@ -81,7 +81,6 @@ def find_tag(files: RunFiles) -> Tag:
         others = tags_in(folder)
         remedy = f"Name one of the steps that are there: {listed(others)}." if others else "Copy the checkpoint again."
         raise BridgeError(f"{folder / pointer} names the step {name}, and there is no such folder. {remedy}")
-    files.claim(*SCRIPTS)
     return Tag(files, name)
 
 

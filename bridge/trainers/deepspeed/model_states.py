@@ -51,7 +51,7 @@ class ModelStates:
         """The names in `module` that are not parameters."""
         return frozenset(self.entries.get("buffer_names") or ())
 
-    @property
+    @cached_property
     def frozen(self) -> dict[str, Shape]:
         """The shapes of the parameters that are not trained. Stage 1 does not list them."""
         return shapes_in(self.entries.get("frozen_param_shapes") or {})
@@ -73,6 +73,11 @@ class ModelStates:
         """How often the engine has stepped its optimizer."""
         steps = number(self.entries.get("global_steps"))
         return None if steps is None else steps - self.entries.get("skipped_steps", 0)
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether stage 1 or 2 has reordered the parameters. DeepSpeed's own map of their places may then be wrong."""
+        return bool(self.setting("zero_optimization", "round_robin_gradients"))
 
     def setting(self, *keys: str) -> Any:
         """A value in the job's config, or None if that does not have it."""

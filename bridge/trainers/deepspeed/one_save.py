@@ -32,8 +32,8 @@ def check_ranks_agree(tag: Tag, states: Sequence[Mapping[int, Any]], groups: Seq
 def check_rank_order(tag: Tag, states: ModelStates, wrappers: Sequence[Mapping[str, Any]]) -> None:
     """Raise unless the parts of parameters that the ranks list, at stage 1 or 2, follow each other and are all."""
     has_lists = all(wrapper.get("param_slice_mappings") for wrapper in wrappers)
-    if not has_lists or states.setting("zero_optimization", "round_robin_gradients"):
-        return  # some releases list them in the order from before the shuffle
+    if not has_lists or states.is_shuffled:
+        return
     for index, shapes in enumerate(states.flat_groups):
         held: dict[str, int] = {}
         for wrapper in wrappers:
@@ -54,8 +54,8 @@ def check_same_step(states: ModelStates, masters: Mapping[str, LazyTensor], opti
     steps = {number(slots.get(STEP)) for slots in optimizer["state"].values()} - {None} if is_read else set()
     if steps == {states.steps_taken}:
         return []
-    copies = [name for name, master in masters.items() if getattr(states.module.get(name), "shape", ()) == master.shape]
-    if not all(_is_rounded(states.module[name], masters[name]) for name in copies if name in states.module):
+    copies = _copies(states, masters)
+    if not module_is_rounded(states, masters):
         raise Damaged(states.location, "its weights are not those of the partitions, so they are of two saves")
     scheduler = states.entries.get("lr_scheduler")
     last_rates = scheduler.get("_last_lr") if isinstance(scheduler, Mapping) else None
@@ -67,6 +67,16 @@ def check_same_step(states: ModelStates, masters: Mapping[str, LazyTensor], opti
         f"{states.location} counts {states.steps_taken} steps, and the optimizer beside it {max(steps):g}. Unless the "
         "optimizer was started afresh in that run, they are of two saves, and the counters and buffers are wrong."
     ]
+
+
+def module_is_rounded(states: ModelStates, masters: Mapping[str, LazyTensor]) -> bool:
+    """Whether a sample of each weight in the model states is its master, rounded."""
+    return all(_is_rounded(states.module[name], masters[name]) for name in _copies(states, masters))
+
+
+def _copies(states: ModelStates, masters: Mapping[str, LazyTensor]) -> list[str]:
+    """The names of the masters that the model states have a copy of."""
+    return [name for name in masters if name in states.module and not states.is_placeholder(name)]
 
 
 def _outline(state: Mapping[int, Mapping[str, Any]]) -> dict[int, Any]:
@@ -83,5 +93,7 @@ def _rates(groups: Sequence[Mapping[str, Any]]) -> list[Any]:
 
 def _is_rounded(copy: LazyTensor, master: LazyTensor) -> bool:
     """Whether a weight in the training dtype ends as its master does."""
+    if copy.shape != master.shape:
+        return False
     corner = Box.of([(max(size - _SAMPLE, 0), size) for size in master.shape])
     return dtypes.cast(master.load(corner), copy.dtype).tobytes() == copy.load(corner).tobytes()

@@ -1,6 +1,6 @@
 """What the ranks' model states hold at stage 3, where each rank saves its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bridge.core.errors import Damaged
@@ -8,6 +8,7 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines, listed
 from bridge.core.tree import dotted, flatten
 from bridge.core.values import entry_or_fault
+from bridge.formats.torch_file.archive import checksums
 from bridge.storage.strided import stored_checksum
 from bridge.trainers.deepspeed.flat import Flat
 from bridge.trainers.deepspeed.folders import Tag, rank_model_states
@@ -25,8 +26,7 @@ def read_frozen(tag: Tag, first: ModelStates, ranks: int) -> tuple[dict[str, Any
     fragments = [first.entries.get(_FRAGMENTS) or {}]
     replicated = _replicated(first)
     differing: dict[str, None] = {}
-    for rank in range(1, ranks):
-        name = rank_model_states(rank)
+    for name in _worth_reading(tag, first, ranks):
         # Each file has a placeholder for every parameter, so only the fragments are held on to.
         other = ModelStates(tag.location / name, tag.files.tree_keeping(tag.path(name), _FRAGMENTS))
         for key in ("global_steps", "skipped_steps"):
@@ -41,6 +41,17 @@ def read_frozen(tag: Tag, first: ModelStates, ranks: int) -> tuple[dict[str, Any
         return frozen, []
     names = listed(folded_lines(differing), 10)
     return frozen, [f"The ranks of {tag.location} saved different values of {names}. Those of rank 0 are read."]
+
+
+def _worth_reading(tag: Tag, first: ModelStates, ranks: int) -> Iterator[str]:
+    """The other ranks' files, but for those that only repeat the one before. Hundreds of ranks may save the same."""
+    previous = None
+    for name in map(rank_model_states, range(1, ranks)):
+        current = None if first.frozen else checksums((tag.location / name).open())
+        if current is None or current != previous:
+            yield name
+        tag.files.claim(tag.path(name))
+        previous = current
 
 
 def _joined(tag: Tag, name: str, shape: tuple[int, ...], fragments: list[Mapping[str, Any]]) -> Any:

@@ -55,6 +55,10 @@ class DeepSpeed(Trainer):
         """The engine's counters, those of its own schedulers, and the client's that stood at the step."""
         return counters.counters_at(tree, step, count)
 
+    def warnings_at(self, tree: Any, step: int, count: int) -> Sequence[str]:
+        """Of the state that follows the data."""
+        return counters.warnings_at(tree, step, count)
+
     def scheduler_count(self, tree: Any, root: KeyPath, step: int, count: int) -> int | None:
         """The engine's scheduler moves as far as the optimizer does."""
         return counters.scheduler_count(tree, root, step, count)

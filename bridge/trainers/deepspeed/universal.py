@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bridge.core.box import Shape
-from bridge.core.errors import Damaged
+from bridge.core.errors import BridgeError, Damaged
 from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor
 from bridge.trainers.deepspeed import one_save
@@ -27,6 +27,11 @@ def read_universal(tag: Tag, states: ModelStates) -> Contents:
     groups = named_groups(wrapper["param_groups"], states)
     shapes = {name: shape for group in states.flat_groups for name, shape in group.items()}
     masters = {name: _tensor(tag, name, MASTER, shape) for name, shape in shapes.items()}
+    if states.is_shuffled and not one_save.module_is_rounded(states, masters):
+        raise BridgeError(
+            f"The master weights in {tag.location} are not its model's: ds_to_universal scrambles a run that has "
+            "round_robin_gradients. Convert the ZeRO checkpoint that it was made from."
+        )
     state = _state(tag, groups, shapes, wrapper)
     optimizer = {"state": state, "param_groups": groups}
 

@@ -45,6 +45,8 @@ def universal_files(like: Contents, tree: Mapping[str, Any]) -> dict[str, Any]:
 def universal_notes(like: Contents) -> list[str]:
     """How to resume from the output, and what DeepSpeed does not take from it."""
     notes = ['The output is a universal checkpoint. Resume with "checkpoint": {"load_universal": true} in the config.']
+    if like.states.is_shuffled:
+        notes.append("Turn round_robin_gradients off to resume. With it, DeepSpeed scrambles a universal checkpoint.")
     if not isinstance(like.optimizer, Mapping):
         return notes
     groups = like.optimizer["param_groups"]

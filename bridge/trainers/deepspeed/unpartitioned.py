@@ -71,4 +71,4 @@ def unpartitioned_entries(like: Contents, tree: Mapping[str, Any]) -> dict[str, 
 def _fitting(master: LazyTensor, weight: LazyTensor, name: str) -> LazyTensor:
     if master.shape != weight.shape:
         raise BridgeError(f"{name} is {weight!r}, and the master weight in its place is {master!r}. {naming.ASK}.")
-    return master.in_role(weight.role)
+    return master
