@@ -1,6 +1,6 @@
 """Speed and memory, beside the peers in the same run. docs/performance.md has the method and the figures.
 
-python scripts/benchmark.py [files] [disk] [loading] [live] [growth] [planning] [lora]
+python scripts/benchmark.py [files] [disk] [loading] [live] [growth] [planning] [lora] [zero]
 """
 
 import argparse
@@ -8,12 +8,10 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import lora, suites
+from benchmarks import lora, suites, zero
 
-SUITES = {
-    suite.__name__: suite
-    for suite in (suites.files, suites.disk, suites.loading, suites.live, suites.growth, suites.planning, lora.lora)
-}
+CORE = (suites.files, suites.disk, suites.loading, suites.live, suites.growth, suites.planning)
+SUITES = {suite.__name__: suite for suite in (*CORE, lora.lora, zero.zero)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
