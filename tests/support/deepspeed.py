@@ -22,11 +22,7 @@ class StandIn:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module, name):
-        return (
-            StandIn
-            if module.startswith("deepspeed.")
-            else super().find_class(module, name)
-        )
+        return StandIn if module.startswith("deepspeed.") else super().find_class(module, name)
 
 
 _PICKLE = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler)

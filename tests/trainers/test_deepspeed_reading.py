@@ -86,15 +86,14 @@ def test_latest_names_a_step_that_is_gone(tmp_path):
     assert f"Name one of the steps that are there: {TAG}" in refusal(bridge.open, folder)
 
 
-def test_accelerates_folder_opens_and_its_other_files_are_named(tmp_path):
-    folder = copied("zero3", tmp_path)
-    (folder / TAG).rename(folder / "pytorch_model")
-    (folder / "latest").write_text("pytorch_model")
-    for name in ("random_states_0.pkl", "scheduler.bin"):
-        torch.save({"step": 3}, folder / name)
+def test_lightnings_folder_opens_and_another_file_is_named(tmp_path):
+    folder = copied("zero3", tmp_path).rename(tmp_path / "last.ckpt")
+    (folder / TAG).rename(folder / "checkpoint")
+    (folder / "latest").write_text("checkpoint")
+    torch.save({"step": 3}, folder / "sampler.pkl")
     state, warnings = with_warnings(bridge.to_torch, folder)
     stock.assert_same_tensors(tensors_of(state), expected("zero3"))
-    assert "random_states_0.pkl, scheduler.bin" in warnings
+    assert "sampler.pkl" in warnings
 
 
 def test_what_was_read_as_plain_files_still_is(tmp_path):
