@@ -17,6 +17,16 @@ from examples import migration, tiny_torch
 from tests.support import DATA, ROOT, hub, ranks, stock
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+STORED = {  # what the examples call each checkpoint that a real trainer wrote
+    "titan/checkpoint/step-3": "trainers/titan-3",
+    "maxtext/run/checkpoints/3": "trainers/maxtext-3",
+    "out/checkpoint-3": "runs/hugging_face/trainer-ddp/checkpoint-3",
+    "last.ckpt": "runs/lightning/objects.ckpt",
+    "iter_0000003": "runs/megatron/masters",
+    "base": "runs/peft/bases/llama",
+    "adapter": "runs/peft/plain",
+    "fp8-model": "runs/quantized/block",
+}
 MODULES_WITH_EXAMPLES = [
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for file in sorted(ROOT.glob("bridge/**/*.py"))
@@ -67,8 +77,9 @@ def test_a_pages_examples(page, run, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     monkeypatch.setenv("PET_MASTER_PORT", str(ranks.free_port()))
     shutil.copytree(run, "runs/step-20")
-    shutil.copytree(DATA / "trainers/titan-3", "titan/checkpoint/step-3")
-    shutil.copytree(DATA / "trainers/maxtext-3", "maxtext/run/checkpoints/3")
+    for name, stored in STORED.items():
+        copy = shutil.copytree if (DATA / stored).is_dir() else shutil.copy
+        copy(DATA / stored, name)
     names = {}
     for language, code in blocks(page):
         if f"hf://{hub.SMOLLM2}" in code:

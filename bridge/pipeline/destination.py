@@ -109,7 +109,7 @@ class Destination:
     def notes(self, planned: Planned, like: Source | None) -> list[str]:
         """Warnings of what the output will lack, and of what it holds unopened."""
         if self.run:
-            return [*_run_notes(self.run, planned), *self.run.output_notes]
+            return _run_notes(self.run)
         notes = [*self._manifest_notes(planned), *self._opaque_notes(planned)]
         if like and like.run:
             notes.append(f"The output is a {self.format} checkpoint, and no folder that like's trainer resumes from.")
@@ -129,7 +129,8 @@ class Destination:
         """A warning, if the plan counts on a bridge.json that this format does not keep."""
         if planned.origin is None or registry.named(self.format).keeps_manifest:
             return []
-        lost = listed(["the way back", *_stored_names(planned)], 10)
+        stored = [entry.source for entry in planned.entries if entry.status == Status.STORED and entry.source]
+        lost = listed(["the way back", *folded_lines(stored)], 10)
         return [f"A {self.format} checkpoint has no bridge.json, so these are not kept: {lost}."]
 
     def writer(
@@ -154,17 +155,10 @@ class Destination:
         return registry.named(self.format).writer(request)
 
 
-def _stored_names(planned: Planned) -> list[str]:
-    """The source's entries that only bridge.json would hold."""
-    return folded_lines(entry.source for entry in planned.entries if entry.status == Status.STORED and entry.source)
-
-
-def _run_notes(run: Run, planned: Planned) -> list[str]:
-    notes = []
+def _run_notes(run: Run) -> list[str]:
+    notes = list(run.output_notes)
     if run.left:
         notes.append(f"{run.location} also holds {', '.join(run.left)}. That is not copied to the output.")
-    if stored := _stored_names(planned):
-        notes.append(f"A trainer's checkpoint keeps no way back, so these are not kept: {listed(stored, 10)}.")
     return notes
 
 
