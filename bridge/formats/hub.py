@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -39,10 +39,13 @@ class _Address(NamedTuple):
         return f"{self.subfolder}/" if self.subfolder else ""
 
 
-def download(url: str, weights: Sequence[str] = pretrained.WEIGHTS) -> Download:
+def download(
+    url: str, weights: Sequence[str] = pretrained.WEIGHTS, is_wanted: Callable[[str], bool] | None = None
+) -> Download:
     """Fetch the weights, config and tokenizer of `hf://ORG/NAME[@REVISION][/PATH]`.
 
-    The path is a subfolder, an index or a file. In a folder, `weights` are the names to look for first.
+    The path is a subfolder, an index or a file. In a folder, `weights` are the names to look for first, and
+    `is_wanted` chooses further files by their names.
     """
     *guesses, last = _addresses(url)
     try:
@@ -51,8 +54,8 @@ def download(url: str, weights: Sequence[str] = pretrained.WEIGHTS) -> Download:
         raise BridgeError(f"{url} needs huggingface_hub. Install it with: pip install huggingface_hub") from error
     for address in guesses:
         with suppress(BridgeError):
-            return _download(address, weights)
-    return _download(last, weights)
+            return _download(address, weights, is_wanted)
+    return _download(last, weights, is_wanted)
 
 
 def _addresses(url: str) -> Iterator[_Address]:
@@ -76,7 +79,7 @@ def _address(url: str, repository: str, revision: str | None, path: str) -> _Add
     return _Address(url, repository, revision, path, "")
 
 
-def _download(address: _Address, weights: Sequence[str]) -> Download:
+def _download(address: _Address, weights: Sequence[str], is_wanted: Callable[[str], bool] | None) -> Download:
     for patterns in _weight_patterns(address, weights):
         folder = _fetch(address, [*patterns, *pretrained.COMPANIONS])
         if not folder.is_folder():
@@ -84,8 +87,13 @@ def _download(address: _Address, weights: Sequence[str]) -> Download:
         fetched = [name for pattern in patterns for name in folder.names(pattern)]
         for index in filter(shard_index.is_index, fetched):
             _fetch_shards(address, folder / index)
-        if fetched:
-            return Download(folder / address.file, _remote_files(address))
+        if not fetched:
+            continue
+        remote_files = _remote_files(address)
+        further = list(filter(is_wanted, remote_files)) if is_wanted and not address.file else []
+        if further:
+            _fetch(address, [glob.escape(name) for name in further])
+        return Download(folder / address.file, remote_files)
     raise _no_weights(address)
 
 

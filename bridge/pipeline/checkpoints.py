@@ -29,7 +29,7 @@ _MOST_TRIED = 3  # of those
 
 def open_checkpoint(source: str | os.PathLike[str] | Location, reading: Reading = AS_STORED) -> Checkpoint:
     """Read a checkpoint's metadata, and name in its notes whatever else in its folder may hold state."""
-    location, remote_files = _fetched(source)
+    location, remote_files = _fetched(source, whole=reading.whole)
     checkpoint = read_run(location, reading) or read_checkpoint(location)
     if reading.whole and not isinstance(checkpoint, Run):
         checkpoint = replace(checkpoint, tree=carried(checkpoint.tree))
@@ -81,12 +81,16 @@ def read_checkpoint(location: Location) -> Checkpoint:
 
 
 def _fetched(
-    source: str | os.PathLike[str] | Location, weights: Sequence[str] = pretrained.WEIGHTS
+    source: str | os.PathLike[str] | Location, weights: Sequence[str] = pretrained.WEIGHTS, whole: bool = False
 ) -> tuple[Location, list[str]]:
     """Where a source is on this machine and, if it came from the Hub, all the files that it has there."""
     if isinstance(source, str) and source.startswith("hf://"):
-        return hub.download(source, weights)
+        return hub.download(source, weights, _is_saved_beside_weights if whole else None)
     return locate(source), []
+
+
+def _is_saved_beside_weights(name: str) -> bool:
+    return any(trainer.is_side_file(name) for trainer in trainers())
 
 
 def _accounted(
@@ -153,7 +157,7 @@ def _not_downloaded(folder: Location, remote_files: list[str]) -> list[str]:
 
 def _is_side_file(checkpoint: Checkpoint) -> bool:
     """Whether it is only what some trainer saves beside the weights."""
-    return any(all(map(trainer.is_side_file, checkpoint.files)) for trainer in trainers())
+    return all(map(_is_saved_beside_weights, checkpoint.files))
 
 
 def _check_has_weights(checkpoint: Checkpoint, left: list[str]) -> None:

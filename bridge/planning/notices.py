@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from bridge.core import dtypes
 from bridge.core.remedies import option
@@ -33,9 +34,9 @@ def warnings(context: PlanContext) -> list[str]:
     """Those about the plan as a whole, and then those that came up along the way."""
     builder, request = context.builder, context.request
     lines = []
-    unplaced = [context.source.name(path) for path in context.unplaced if _is_missed(context, path)]
+    unplaced = [path for path in context.unplaced if _is_missed(context, path)]
     if unplaced:
-        lines.append(f"The destination has no place for {listed(folded_lines(unplaced), 4)}.")
+        lines.append(f"The destination has no place for {_unplaced_names(context, unplaced)}.")
     if not request.undoing:
         lines += exclusions.warnings(context)
     lines += context.casts.warnings(builder.values, builder.sources)
@@ -51,6 +52,15 @@ def remarks(context: PlanContext) -> list[str]:
     skipped = [row.entry for row in context.builder.rows if row.source and row.entry.status == Status.SKIPPED]
     reasons = Counter(entry.note for entry in skipped if entry.note)
     return [f"Skipped {count}: {reason}." for reason, count in reasons.items()]
+
+
+def _unplaced_names(context: PlanContext, unplaced: Sequence[KeyPath]) -> str:
+    """A trainer's state has hundreds of small entries, so a key with nothing placed under it stands for them all."""
+    if context.request.trainer is None:
+        return listed(folded_lines(map(context.source.name, unplaced)), 4)
+    placed = {path[0] for paths in context.builder.sources.values() for path in paths}
+    names = [context.source.name(path if path[0] in placed else path[:1]) for path in unplaced]
+    return listed(folded_lines(dict.fromkeys(names)), 12)
 
 
 def _is_missed(context: PlanContext, path: KeyPath) -> bool:

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub.utils import filter_repo_objects
 
 import bridge
-from tests.support import stock
+from tests.support import DATA, stock
 from tests.support.messages import refusal, with_warnings
 
 
@@ -74,3 +74,14 @@ def test_an_index_may_name_any_file(publish):
 def test_a_repository_with_only_subfolders_says_which(publish):
     publish("unet/model.safetensors")
     assert "unet/model.safetensors" in refusal(bridge.inspect, "hf://org/name")
+
+
+def test_whole_downloads_what_the_trainer_saved_and_no_other_step(publish, tmp_path):
+    run = DATA / "runs/hugging_face/trainer-ddp/checkpoint-3"
+    remote = publish("last/other/model.safetensors")
+    shutil.copytree(run, remote / "last", dirs_exist_ok=True)
+    with_warnings(bridge.open, "hf://org/name/last")
+    assert not (tmp_path / "cache/last/optimizer.pt").exists()
+    opened, warned = with_warnings(bridge.open, "hf://org/name/last", whole=True)
+    assert bridge.verify(opened, bridge.open(run, whole=True)).ok and "optim" in opened
+    assert "other/model.safetensors" in warned and not (tmp_path / "cache/last/other").exists()

@@ -25,7 +25,7 @@ from bridge.trainers.hugging_face.saved_state import SavedState
 from bridge.trainers.hugging_face.trainers_model import add_adapter, add_pretrained
 from bridge.trainers.peft.folder import WEIGHT_FILES, has_adapter
 
-_SIDE_FILE = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args)(_\d+)?\.\w+")
+_SIDE_FILE = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state)(_\d+)?\.\w+")
 _OPTIMIZER_FILE = "optimizer.pt"
 _OPTIMIZER_BESIDE = {weights.FSDP_FILE: ACCELERATES_FILE, weights.FSDP_FOLDER: FSDP_OPTIMIZER_FOLDER}
 _SCHEDULER = "scheduler"
