@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from bridge.core.errors import BridgeError
 from bridge.core.scalars import number
+from bridge.core.text import listed
 from bridge.core.values import raise_faults
 from bridge.optimizers.torch_form import unwrapped
 from bridge.planning.clock import MODEL, OPTIMIZER
@@ -47,7 +48,10 @@ def add_optimizer(state: SavedState, name: str, given: Sequence[str], naming: Na
     if name == FSDP_OPTIMIZER_FOLDER and list(optimizer) == [_IN_FOLDER]:
         optimizer = {"state": {}, **optimizer[_IN_FOLDER]}
     if not isinstance(optimizer, Mapping) or not {"state", "param_groups"} <= optimizer.keys():
-        raise BridgeError(f"{where} is not a torch optimizer's state dict. Open it by itself to see what it has.")
+        raise BridgeError(
+            f"{where} is not a torch optimizer's state dict, with state and param_groups. Name one of the folder's "
+            f"parts by itself: {listed(sorted(state.names), 10)}."
+        )
     raise_faults(optimizer["param_groups"])
 
     is_indexed = not all(isinstance(key, str) for key in indices(optimizer))
