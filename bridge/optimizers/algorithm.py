@@ -160,6 +160,10 @@ class Algorithm:
     def unknown(self, group: GroupValues) -> list[str]:
         """The keys of a group that may change the update in a way that we do not know."""
         known = {*BOOKKEEPING, *_COMMON_SETTINGS, *self.settings}
+        if any(label in group for label in _MEGATRON_LABELS):
+            known.add("wd_mult")  # Megatron's scheduler has multiplied it into weight_decay
+            if group.get("lr_mult") == 1:
+                known.add("lr_mult")
         return [key for key, value in group.items() if key not in known and value is not None]
 
     def is_decoupled(self, group: GroupValues) -> bool | None:

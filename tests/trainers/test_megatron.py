@@ -153,6 +153,14 @@ def decay_of(source, rules):
     return [float(updates["mlp"]["linear_fc1"][name].min()) for name in ("kernel", "bias")]
 
 
+def test_multipliers_are_warned_of_only_if_the_groups_do_not_show_them(tmp_path):
+    def slower(common):
+        common["optimizer"]["optimizer"]["param_groups"][1]["lr_mult"] = 0.5
+
+    assert "_mult" not in with_warnings(in_optax, MASTERS)[1]
+    assert "has lr_mult" in with_warnings(in_optax, with_common(tmp_path / "slower", slower))[1]
+
+
 def test_the_members_of_groups_that_differ_are_asked_for():
     said = refusal(bridge.to_optax, MASTERS, rules=RULES)
     assert "'weight_decay': 0.1" in said
