@@ -184,6 +184,7 @@ class _Route:
             sizes=sizes,
             clock=self.like.run.trainer if self.like and self.like.run else None,
             trainer=self.source.run.trainer.name if self.source.run else None,
+            steps=trainers.steps_in(self.source.tree),
             within_torch=self.stated is None and self.source.side == self.side == Framework.TORCH,
         )
 

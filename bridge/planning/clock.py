@@ -22,6 +22,13 @@ class Clock(Protocol):
 
     name: str
 
+    def steps_in(self, tree: Any) -> int | None:
+        """The steps that the trainer has counted, for an optimizer that keeps no count, as SGD does not.
+
+        This is asked of any source too. It gives None unless `tree` is this trainer's, whole or as it is stored.
+        """
+        return None
+
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """The new value of each counter outside the optimizer and the schedulers, by its path."""
         return {}

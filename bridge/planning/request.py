@@ -64,6 +64,7 @@ class Request:
     earlier_names: Sequence[str] = ()  # what entries were called around an undo, which `exclude` may also mean
     clock: Clock | None = None  # the trainer whose whole state `like` is
     trainer: str | None = None  # the name of the one whose whole state the source is
+    steps: int | None = None  # what a trainer has counted in the source, before any of it is selected
 
     # The planner finds these itself.
     roles: Roles = field(default_factory=Roles)

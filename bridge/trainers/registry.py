@@ -1,5 +1,7 @@
 """The training libraries whose folders are known."""
 
+from typing import Any
+
 from bridge.storage.store import Location
 from bridge.trainers.base import Trainer
 from bridge.trainers.deepspeed import DeepSpeed
@@ -37,3 +39,9 @@ def trainer_of(location: Location) -> Trainer | None:
 def named(name: str | None) -> Trainer | None:
     """The trainer of this name, if there is one."""
     return next((trainer for trainer in _TRAINERS if trainer.name == name), None)
+
+
+def steps_in(tree: Any) -> int | None:
+    """The steps that a trainer has counted in this state, if it is a trainer's."""
+    counts = (trainer.steps_in(tree) for trainer in _TRAINERS)
+    return next((count for count in counts if count is not None), None)

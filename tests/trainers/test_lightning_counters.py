@@ -5,11 +5,13 @@ import itertools
 import json
 from pathlib import Path
 
+import numpy as np
+import optax
 import pytest
 import torch
 
 import bridge
-from tests.support.messages import refusal
+from tests.support.messages import refusal, with_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -121,3 +123,69 @@ def test_what_cannot_be_moved_is_named(tmp_path):
     assert "data loaders is not moved" in moved(start, 8, tmp_path)[1]
     del start["fit_loop"]["epoch_loop.automatic_optimization.optim_progress"]
     assert "lacks the loops of Lightning 2" in refusal(moved, start, 8, tmp_path)
+
+
+def sgd_run(saved, path):
+    """A checkpoint of SGD, which keeps no step, with a scheduler that counts epochs."""
+    weights = torch.nn.ParameterDict({"a": torch.ones(1)})
+    optimizer = torch.optim.SGD(weights.named_parameters(), lr=0.1, momentum=0.9)
+    weights["a"].grad = torch.ones(1)
+    optimizer.step()
+    checkpoint = {
+        "pytorch-lightning_version": "2.6.6",
+        "epoch": saved["epoch"],
+        "global_step": saved["global_step"],
+        "state_dict": weights.state_dict(),
+        "loops": {"fit_loop": saved["fit_loop"]},
+        "optimizer_states": [optimizer.state_dict()],
+        "lr_schedulers": [{"last_epoch": saved["epoch"]}],
+        "hyper_parameters": {"step": 30, "scheduler": {"last_epoch": -1}},
+    }
+    torch.save(checkpoint, path)
+    return bridge.open(path, whole=True)
+
+
+def in_optax(source, steps=0, **options):
+    params = {"a": np.ones(1, np.float32)}
+    transformation = optax.sgd(optax.constant_schedule(0.1), momentum=0.9)
+    state = bridge.to_jax(source, like={"params": params, "opt_state": transformation.init(params)}, **options)
+    for _ in range(steps):
+        _, state["opt_state"] = transformation.update(params, state["opt_state"])
+    return state
+
+
+def test_sgd_takes_its_count_from_the_steps_and_not_from_the_epochs(tmp_path):
+    start, end = RUNS["epochs"][4], RUNS["epochs"][7]
+    run = sgd_run(start, tmp_path / "like.ckpt")
+    bridge.convert(run, tmp_path / "orbax")
+    for source in (run, tmp_path / "like.ckpt", tmp_path / "orbax"):
+        state = in_optax(source, exclude=["loops", "global_step"], direction="to_jax")
+        assert state["opt_state"][1].count == start["step"]
+
+    bridge.convert(in_optax(run, end["step"] - start["step"]), tmp_path / "out.ckpt", like=run, lr=0.1)
+    saved = torch.load(tmp_path / "out.ckpt")
+    assert (saved["global_step"], saved["epoch"]) == (end["step"], end["epoch"])
+    assert saved["hyper_parameters"] == {"step": 30, "scheduler": {"last_epoch": -1}}
+
+
+def test_a_scheduler_behind_the_global_step_is_named_where_no_trainer_is_known(tmp_path):
+    run = sgd_run(RUNS["epochs"][4], tmp_path / "like.ckpt")
+    source = {key: run[key] for key in ("model", "optim", "scheduler", "global_step")}
+    assert "If the scheduler counts epochs, exclude it" in with_warnings(in_optax, source)[1]
+    assert in_optax(source, exclude="scheduler")["opt_state"][1].count == run["global_step"]
+
+
+def test_counters_beside_an_optax_state_win_unless_they_were_only_carried_along(tmp_path):
+    start, end = RUNS["epochs"][1], RUNS["epochs"][4]  # the first epoch ends between them, unseen
+    run = sgd_run(start, tmp_path / "like.ckpt")
+    state = in_optax(run, end["step"] - start["step"])
+
+    given = {"loops": {"fit_loop": end["fit_loop"]}, "scheduler": {"last_epoch": 1}}
+    report = bridge.convert(state | given, tmp_path / "given.ckpt", like=run, lr=0.1)
+    saved = torch.load(tmp_path / "given.ckpt")
+    assert (saved["loops"], saved["lr_schedulers"]) == (given["loops"], [given["scheduler"]])
+    assert "The source's own loops" in " ".join(report.notes)
+
+    bridge.convert(state | {"loops": run["loops"]}, tmp_path / "stale.ckpt", like=run, lr=0.1)
+    batches = torch.load(tmp_path / "stale.ckpt")["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    assert batches["total"]["processed"] == end["step"]

@@ -7,7 +7,8 @@ from typing import Any
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import option
 from bridge.core.scalars import number
-from bridge.core.tree import KeyPath, branch
+from bridge.core.text import listed
+from bridge.core.tree import KeyPath, branch, dotted
 from bridge.optimizers import schedulers
 from bridge.optimizers.torch_form import TorchState
 from bridge.planning.context import PlanContext
@@ -92,6 +93,8 @@ class _TorchRun:
 
     def _find_step(self, template: TorchState) -> int | None:
         steps = template.steps()
+        if not steps and self._clock and (counted := self._clock.steps_in(self._target.tree)) is not None:
+            return counted
         if not steps:
             values = [number(self._target.leaves[path]) for path in (*self._epochs, *self._counters)]
             steps = [step for step in values if step is not None]
@@ -130,8 +133,7 @@ class _TorchRun:
         for group in self._groups:
             for path in group.paths.get("step", ()):
                 self._put(path, count, self._note)
-        for path, value in self._counters_at(count).items():
-            self._put(path, value, self._note)
+        self._put_counters(self._counters_at(count))
         if self._clock and self.step is not None:
             for warning in self._clock.warnings_at(self._target.tree, self.step, count):
                 self._context.builder.warn(warning)
@@ -146,9 +148,39 @@ class _TorchRun:
         for root in schedulers.roots_among(self._outside):
             if self._is_left_alone(root) or (*root, schedulers.EPOCH) in self._context.builder.values:
                 continue
+            if self._given([(*root, schedulers.EPOCH)]):
+                continue
             scheduler = branch(self._target.tree, root)
             for path, value in schedulers.state_at(scheduler, root, self._scheduler_count(root, count)).items():
                 self._put(path, value, self._note)
+
+    def _put_counters(self, counters: Mapping[KeyPath, Any]) -> None:
+        given = self._given(counters)
+        for path, value in counters.items():
+            if path not in given:
+                self._put(path, value, self._note)
+        others = [self._target.name(path) for path, value in given.items() if value != counters[path]]
+        if others:
+            self._context.builder.warn(
+                f"The source's own {listed(others)} are written, and like's counters would give other values."
+            )
+
+    def _given(self, paths: Collection[KeyPath]) -> dict[KeyPath, Any]:
+        """The source's values for those of a trainer's counters that it has yet to fill.
+
+        There are none if all are as like has them, since they have then only been carried along.
+        """
+        context = self._context
+        if not self._clock:
+            return {}
+        places = {dotted(path): path for path in paths if path in self._target.leaves}
+        given = {}
+        for path, leaf in context.source.leaves.items():
+            place = places.get(dotted(path))
+            if place and not context.builder.is_used(path) and not context.consume_if_skipped(path):
+                given[place] = number(leaf)
+        are_stale = all(value == number(self._target.leaves[path]) for path, value in given.items())
+        return {} if are_stale else given
 
     def _scheduler_count(self, root: KeyPath, count: int) -> int:
         """How often the scheduler at `root` has stepped when the optimizer has stepped `count` times."""

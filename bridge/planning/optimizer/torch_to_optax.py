@@ -328,11 +328,20 @@ class ToOptax(SlotConverter):
         return int(max(steps)) if steps else None
 
     def _steps_beside_optimizer(self) -> list[float]:
+        if self._context.request.steps is not None:
+            return [self._context.request.steps]
+        steps = next(filter(None, map(self._counted_as, _COUNTERS)), [])
+        global_steps = self._counted_as("global_step")
+        if global_steps and max(global_steps) > max(steps):
+            add_note(
+                self._context,
+                f"The optimizer keeps no step, so its count is the scheduler's {max(steps):.0f}, and not the "
+                f"global_step of {max(global_steps):.0f}. If the scheduler counts epochs, exclude it.",
+            )
+        return steps
+
+    def _counted_as(self, counter: str) -> list[float]:
+        """The numbers of this name outside the optimizer."""
         source = self._context.source
-        for counter in _COUNTERS:
-            paths = [path for path in source.leaves if path[-1:] == (counter,) and not source.in_optimizer(path)]
-            values = [number(source.leaves[path]) for path in paths]
-            steps = [step for step in values if step is not None]
-            if steps:
-                return steps
-        return []
+        paths = [path for path in source.leaves if path[-1:] == (counter,) and not source.in_optimizer(path)]
+        return [step for path in paths if (step := number(source.leaves[path])) is not None]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge.core.scalars import number
-from bridge.core.tree import KeyPath, branch, flatten
+from bridge.core.tree import KeyPath, branch, dotted, flatten
 from bridge.optimizers.schedulers import EPOCH, ITERATION
 from bridge.trainers import lightning
 from bridge.trainers.deepspeed.model_states import CLIENT_STATE, SCHEDULER
@@ -46,7 +46,7 @@ def warnings_at(tree: Any, step: int, count: int) -> Sequence[str]:
 def scheduler_count(tree: Any, root: KeyPath, step: int, count: int) -> int | None:
     """The engine steps its own scheduler with the optimizer, whatever their counts were when they were loaded."""
     if root[:2] == (CLIENT_STATE, _LIGHTNINGS_SCHEDULERS) and (move := _lightnings_move(tree, step, count)):
-        return move.scheduler_count(branch(tree, root))
+        return move.scheduler_count(branch(tree, root), dotted(root))
     epoch = number(tree[SCHEDULER].get(EPOCH)) if root == (SCHEDULER,) else None
     return None if epoch is None else epoch + count - step
 

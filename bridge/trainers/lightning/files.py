@@ -24,7 +24,7 @@ WEIGHTS = "state_dict"
 OPTIMIZERS = "optimizer_states"
 META = "meta.pt"
 _FSDP_WEIGHTS = "model"  # FSDPStrategy's key in the DCP
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _pickled(files: RunFiles, name: str) -> dict[str, Any]:
     checkpoint = files.checkpoint(name)
     saved = dict(checkpoint.tree)
     exact = archive.read(checkpoint.location.open(), checkpoint.workspaces, unopened=ATTRIBUTE_DICTS).value
-    return saved | {key: exact[key] for key in _HYPERPARAMETERS if _has_attribute_dict(exact.get(key))}
+    return saved | {key: exact[key] for key in HYPERPARAMETERS if _has_attribute_dict(exact.get(key))}
 
 
 def _has_attribute_dict(tree: Any) -> bool:

@@ -9,7 +9,9 @@ from bridge.core.scalars import number
 from bridge.core.tree import KeyPath, dotted, flatten
 from bridge.optimizers import schedulers
 from bridge.planning.clock import OPTIMIZER
+from bridge.rules.suggestions import one_sided
 from bridge.trainers.lightning import LOOPS, SCHEDULER, VERSION
+from bridge.trainers.lightning.files import OPTIMIZERS
 from bridge.trainers.lightning.position import Position
 
 _FIT = (LOOPS, "fit_loop")
@@ -63,7 +65,7 @@ class Move:
             self._move_in_data(new, self._end)
         return {path: value for path, value in new.items() if value is not self._old.get(path)}
 
-    def scheduler_count(self, scheduler: Mapping[str, Any]) -> int | None:
+    def scheduler_count(self, scheduler: Mapping[str, Any], name: str) -> int | None:
         """How often a scheduler will have stepped. Raises if it follows neither Lightning's steps nor its epochs."""
         count = schedulers.count_of(scheduler)
         if count is None or _follows_a_metric(scheduler):
@@ -73,8 +75,8 @@ class Move:
         if count == self._start.finished_epochs:
             return (self._end or self._start).finished_epochs
         raise BridgeError(
-            f"like's scheduler is at {count}, so it counts neither Lightning's steps nor its epochs. Add "
-            f'Keep(torch="{SCHEDULER}") to the rules, and set it yourself.'
+            f"like's {name} is at {count}, so it counts neither Lightning's steps nor its epochs. Put its new state in "
+            f"the source under that key, or leave it as it is with {one_sided('Keep', '.', name)}."
         )
 
     def warnings(self) -> list[str]:
@@ -202,6 +204,16 @@ def _shift(counters: dict[KeyPath, Any], progress: KeyPath, total: int, current:
         for stage in _STAGES:
             if (*progress, span, stage) in counters:
                 counters[*progress, span, stage] += more
+
+
+def steps_in(tree: Any) -> int | None:
+    """The optimizer's steps, if `tree` is Lightning's. Optimizers that are stepped by hand share one count."""
+    if not isinstance(tree, Mapping) or VERSION not in tree:
+        return None
+    optimizers = tree.get(OPTIMIZER, tree.get(OPTIMIZERS))
+    if isinstance(optimizers, list) and len(optimizers) > 1:
+        return None
+    return number(tree.get("global_step"))
 
 
 def check_is_one_step(tree: Mapping[str, Any], where: object) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bridge.core.tree import KeyPath, branch
+from bridge.core.tree import KeyPath, branch, dotted
+from bridge.optimizers import schedulers
 from bridge.storage.store import Location
 from bridge.trainers.base import Run, Trainer
-from bridge.trainers.lightning import SCHEDULER, files
-from bridge.trainers.lightning.loops import Move, check_is_one_step
+from bridge.trainers.lightning import files
+from bridge.trainers.lightning.loops import Move, check_is_one_step, steps_in
 from bridge.trainers.lightning.state import WholeState
 from bridge.trainers.run_files import RunFiles
 
@@ -36,6 +37,10 @@ class Lightning(Trainer):
             return tree
         return WholeState(files.as_in_one_file(tree), param_names, "the source").tree
 
+    def steps_in(self, tree: Any) -> int | None:
+        """Its `global_step`, since a scheduler counts epochs unless it is told otherwise."""
+        return steps_in(tree)
+
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """The steps, the batches and the epochs."""
         return Move(tree, step, count).counters()
@@ -45,5 +50,8 @@ class Lightning(Trainer):
         return Move(tree, step, count).warnings()
 
     def scheduler_count(self, tree: Any, root: KeyPath, step: int, count: int) -> int | None:
-        """A scheduler follows the steps or the epochs, whichever it stood at."""
-        return Move(tree, step, count).scheduler_count(branch(tree, root)) if root[:1] == (SCHEDULER,) else None
+        """A scheduler follows the steps or the epochs, whichever it stood at. Hyperparameters follow nothing."""
+        scheduler = branch(tree, root)
+        if root and root[0] in files.HYPERPARAMETERS:
+            return schedulers.count_of(scheduler)
+        return Move(tree, step, count).scheduler_count(scheduler, dotted(root))

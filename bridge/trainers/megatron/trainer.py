@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bridge.core.scalars import number
 from bridge.core.tree import KeyPath
 from bridge.formats import dcp
 from bridge.storage.store import Location
@@ -37,6 +38,11 @@ class Megatron(Trainer):
             return form.parts(*state.as_saved(tree))
 
         return run_files.run(self, dcp.NAME, state.tree, layout, state.notes, files.is_alone(location))
+
+    def steps_in(self, tree: Any) -> int | None:
+        """Its iteration."""
+        is_its_own = isinstance(tree, Mapping) and "checkpoint_version" in tree
+        return number(tree.get("iteration")) if is_its_own else None
 
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """The iteration, and the samples."""
