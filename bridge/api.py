@@ -10,7 +10,7 @@ from typing import Any
 from bridge.core.errors import InvalidType, warn
 from bridge.core.overflow import overflow_notes
 from bridge.core.ranks import Ranks, Reach
-from bridge.pipeline.checkpoints import open_checkpoint
+from bridge.pipeline.checkpoints import anchored, open_checkpoint
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.destination import format_for, run_for, side_of
 from bridge.pipeline.ends import in_whole_shape, open_ends
@@ -79,7 +79,8 @@ def open(
     """
     if not is_path(source):
         raise InvalidType(f"open takes a checkpoint's path, not {type(source).__name__}.")
-    reading = Reading(whole, dequantize, adapter)
+    source = anchored(source)
+    reading = Reading(whole, dequantize, None if adapter is None else anchored(adapter))
     checkpoint = open_checkpoint(source, reading)
     if whole:
         checkpoint = replace(checkpoint, tree=in_whole_shape(checkpoint))

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from bridge.core.errors import BridgeError, NotACheckpoint, Unfinished, parsing
 from bridge.core.remedies import opening_with
@@ -16,7 +17,7 @@ from bridge.formats import detect, hub, orbax, pretrained, registry, shard_index
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.pickles.opaque import carried
 from bridge.pipeline.reading import AS_STORED, Reading
-from bridge.storage.locate import locate
+from bridge.storage.locate import local_path, locate
 from bridge.storage.store import Location
 from bridge.trainers.base import Run
 from bridge.trainers.peft.merge import merged, open_adapter
@@ -45,6 +46,15 @@ def open_checkpoint(source: str | os.PathLike[str] | Location, reading: Reading 
         with parsing(adapter.location):
             checkpoint = merged(checkpoint, adapter)
     return checkpoint
+
+
+def anchored(source: str | os.PathLike[str]) -> str:
+    """A spelling of `source` that means the same after the working directory has changed."""
+    return source if _is_on_hub(source) else str(local_path(source).absolute())
+
+
+def _is_on_hub(source: object) -> TypeGuard[str]:
+    return isinstance(source, str) and source.startswith("hf://")
 
 
 def _open_adapter(source: str | os.PathLike[str], base: Checkpoint) -> Checkpoint:
@@ -84,7 +94,7 @@ def _fetched(
     source: str | os.PathLike[str] | Location, weights: Sequence[str] = pretrained.WEIGHTS, whole: bool = False
 ) -> tuple[Location, list[str]]:
     """Where a source is on this machine and, if it came from the Hub, all the files that it has there."""
-    if isinstance(source, str) and source.startswith("hf://"):
+    if _is_on_hub(source):
         return hub.download(source, weights, _is_saved_beside_weights if whole else None)
     return locate(source), []
 

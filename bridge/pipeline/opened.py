@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from bridge.core.box import Box, Shape
-from bridge.core.errors import InvalidType
+from bridge.core.errors import BridgeError, InvalidType
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import counted, listed
-from bridge.core.tree import children, flatten, rebuild
+from bridge.core.tree import children, dotted, flatten, rebuild
 from bridge.core.values import built
 from bridge.formats.checkpoint import Checkpoint
 from bridge.pipeline.reading import Reading
@@ -61,6 +61,25 @@ class LazyArray:
 
     def __repr__(self) -> str:
         return f"<lazy {self.tensor!r}>"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidType("A tensor with no axes has no len().")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(self._item())
+
+    def __int__(self) -> int:
+        return int(self._item())
+
+    def __float__(self) -> float:
+        return float(self._item())
+
+    def _item(self) -> Any:
+        if self.tensor.box.size != 1:
+            raise InvalidType(f"Only a tensor of one element is a number, and this is {self.tensor!r}.")
+        return self.tensor.load().item()
 
     def __getitem__(self, index: Any) -> Any:
         """Read what NumPy's basic indexing selects: integers, slices, `...` and None."""
@@ -122,6 +141,17 @@ class LazyState(Mapping[Any, Any]):
         self._entries = entries
         self.opening = opening
         self.is_root = is_root
+        self._as_opened = flatten(self) if is_root else {}
+
+    def check_is_as_opened(self) -> None:
+        """Raise if one of its lists was changed. The verbs read the checkpoint itself, and would not see that."""
+        leaves = flatten(self)
+        for path in self._as_opened | leaves:
+            if path not in leaves or path not in self._as_opened or leaves[path] is not self._as_opened[path]:
+                raise BridgeError(
+                    f"{dotted(path)} of {self.opening.path} was changed, and what open gives is read-only. Open it "
+                    "again, and put new values in a dict of its entries, as in {**opened, key: value}."
+                )
 
     def __getitem__(self, key: Any) -> Any:
         return self._entries[key]

@@ -14,6 +14,7 @@ from bridge.pipeline.checkpoints import whole_remedy
 from bridge.pipeline.reading import AS_STORED, Reading
 from bridge.pipeline.source import Source
 from bridge.planning import undo
+from bridge.planning.clock import OPTIMIZER
 from bridge.planning.planner import make_plan
 from bridge.planning.provenance import Provenance
 from bridge.planning.request import NO_LIKE, Direction, Request
@@ -131,7 +132,7 @@ def _needs_whole(source: Source, like: Source | None, request: Request) -> bool:
 
 def _add_whole_remedy(error: BridgeError, like: Source | None) -> None:
     """Have a list of problems say so, if `like` has more that the source's entries could go to."""
-    if type(error) is BridgeError and like and like.is_part_of_run:
+    if type(error) in (BridgeError, InvalidValue) and like and like.is_part_of_run:
         error.args += (f"like is a trainer's checkpoint. {whole_remedy()}",)
 
 
@@ -146,7 +147,24 @@ def _plan_for(source: Source, side: str, like: Source | None, options: Options, 
         planned = make_plan(source.tree, route.aim(request))
         if origin and written:
             planned = _carry_origin(planned, route, request, origin)
-    return replace(planned, notes=[*source.notes, *planned.notes, *_stale_counters(planned, like)])
+    notes = [*source.notes, *planned.notes, *_stale_counters(planned, like), *_unused_names(source, like, request)]
+    return replace(planned, notes=notes)
+
+
+def _unused_names(source: Source, like: Source | None, request: Request) -> list[str]:
+    """A warning, if `param_names` would reorder an optimizer that got its names before, as from a trainer's config."""
+    given = list(sections_of(request.rules).param_names)
+    may_be_for_like = like is not None and like.side == Framework.TORCH and not like.run
+    if not given or source.run or may_be_for_like:
+        return []
+    leaves = flatten(source.tree).items()
+    names = [leaf for path, leaf in leaves if path[:2] == (OPTIMIZER, "param_groups") and path[3:4] == ("params",)]
+    if names == given or set(map(str, names)) != set(given):
+        return []
+    return [
+        "The source's optimizer is keyed by name already, in another order than Sections(param_names=...), which does "
+        "not rename it. If its names are wrong, give these rules with the trainer's own folder as the source."
+    ]
 
 
 def _stale_counters(planned: Planned, like: Source | None) -> list[str]:

@@ -176,6 +176,7 @@ def open_source(
         reading: How to open a path. What is open already takes only its `param_names`.
     """
     if isinstance(given, LazyState) and given.is_root:
+        ranks.run_checked(given.check_is_as_opened)
         opening = ranks.run_checked(lambda: _with_names(given.opening, reading.param_names))
     elif is_path(given):
         opening = ranks.run_checked(lambda: Opening(given, reading, open_checkpoint(given, reading)))

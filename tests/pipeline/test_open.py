@@ -129,3 +129,27 @@ def test_it_takes_only_a_path():
 def test_it_imports_neither_framework(saved):
     code = "import bridge, sys; bridge.open(sys.argv[1])['cube'][0]; print({'torch', 'jax'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code, saved / "dcp"], text=True).strip() == "set()"
+
+
+def test_a_tensor_has_a_length_and_one_element_is_a_number(saved):
+    opened = bridge.open(saved / "torch")
+    assert (len(opened["cube"]), int(opened["scalar"]), float(opened["scalar"])) == (7, 2, 2.0)
+    assert "one element" in refusal(bool, opened["cube"])
+
+
+def test_it_outlasts_a_change_of_the_working_directory(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(saved)
+    opened = bridge.open("dcp")
+    monkeypatch.chdir(tmp_path)
+    stock.assert_same_tensors(bridge.to_torch(opened), WEIGHTS)
+    assert "is the source" in refusal(bridge.convert, opened, saved / "dcp", overwrite=True)
+
+
+@pytest.mark.parametrize("change", [list.clear, list.reverse, lambda rates: rates.append(0.3)])
+def test_a_change_to_one_of_its_lists_is_not_lost_in_silence(change, tmp_path):
+    torch.save({"weight": torch.ones(2), "rates": [0.1, 0.2], "none": [], "empty": {}, "pair": ()}, tmp_path / "a.pt")
+    opened = bridge.open(tmp_path / "a.pt")
+    assert bridge.to_torch(opened)["rates"] == [0.1, 0.2]
+    change(opened["rates"])
+    assert "read-only" in refusal(bridge.to_torch, opened)
+    assert bridge.to_torch({**opened})["rates"] == opened["rates"]

@@ -230,3 +230,15 @@ def test_a_trainers_state_beside_another_format_does_not_make_it_the_trainers(tm
     folder = stock.save({"model": {"w": torch.ones(2)}}, tmp_path / "dcp", "dcp")
     shutil.copy(hf.run("trainer-ddp") / "trainer_state.json", folder)
     assert list(hf.whole(folder)) == ["model"]
+
+
+def test_names_that_come_too_late_are_not_ignored_in_silence(tmp_path):
+    run = hf.whole(hf.run("trainer-ddp"))
+    bridge.convert(run, tmp_path / "orbax")
+    names = hf.param_names("trainer-ddp")
+    names[2], names[3] = names[3], names[2]
+    for source in ({**run}, tmp_path / "orbax"):
+        assert (
+            "does not rename" in with_warnings(bridge.to_torch, source, rules=[bridge.Sections(param_names=names)])[1]
+        )
+        assert not with_warnings(bridge.to_torch, source, rules=hf.naming("trainer-ddp"))[1]

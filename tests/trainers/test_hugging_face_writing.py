@@ -189,3 +189,7 @@ def test_accelerates_files_stay_beside_deepspeeds(tmp_path):
     assert hf.load(out / "pytorch_model/mp_rank_00_model_states.pt")["global_steps"] == 5
     assert hf.load(out / "scheduler.bin")["last_epoch"] == 10
     assert hf.load(out / "custom_checkpoint_0.pkl") == {"step": 5}
+
+
+def test_a_like_that_is_not_whole_is_told_so(tmp_path):
+    assert "whole" in refusal(bridge.convert, later("trainer-ddp", 0), tmp_path / "out", like=hf.run("trainer-ddp"))
