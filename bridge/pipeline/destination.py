@@ -109,7 +109,8 @@ class Destination:
     def notes(self, planned: Planned, like: Source | None) -> list[str]:
         """Warnings of what the output will lack, and of what it holds unopened."""
         if self.run:
-            return _run_notes(self.run)
+            misplaced = self.run.trainer.destination_warnings(self.run.location, planned.tree, self.location)
+            return [*_run_notes(self.run), *misplaced]
         notes = [*self._manifest_notes(planned), *self._opaque_notes(planned)]
         if like and like.run:
             notes.append(f"The output is a {self.format} checkpoint, and no folder that like's trainer resumes from.")

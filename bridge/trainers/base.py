@@ -40,6 +40,10 @@ class Trainer(Clock):
         """`tree` in the shape of its whole state, if it is one of its checkpoints as that was read without `whole`."""
         return tree
 
+    def destination_warnings(self, like: Location, tree: Any, destination: Location) -> list[str]:
+        """Warnings of why the library would not resume from `tree`, written there in the form of `like`."""
+        return []
+
     # Its files, where they are read one at a time.
 
     def check_rank_files(self, folder: Location, names: Sequence[str]) -> None:

@@ -264,6 +264,34 @@ def test_a_runs_folder_stands_for_its_latest_iteration(tmp_path):
         assert fault in refusal(bridge.open, run)
 
 
+def test_an_iteration_that_megatron_would_not_find_is_warned_of(tmp_path):
+    def said(name, like=MASTERS):
+        return " ".join(bridge.convert(whole(MASTERS), tmp_path / name, like=whole(like), overwrite=True).notes)
+
+    tracker = tmp_path / "run/latest_checkpointed_iteration.txt"
+    assert not said("any-name")
+    assert "needs it in iter_0000003" in said("iter_0000005")
+    assert "its files are of two saves" in with_warnings(whole, tmp_path / "iter_0000005")[1]
+    assert f"write 3 in {tracker}" in said("run/iter_0000003")
+    tracker.write_text("2")
+    assert f"write 3 in {tracker}" in said("run/iter_0000003")
+    tracker.write_text("3\n")
+    assert not said("run/iter_0000003")
+    assert "with the iteration inside it" in said("other/iter_0000003", like=tmp_path / "run")
+
+
+def test_sgd_takes_its_count_from_the_iteration(tmp_path):
+    def as_sgd(common):
+        inner = common["optimizer"]["optimizer"]
+        inner["state"] = {}
+        inner["param_groups"] = [{"lr": 0.1, "momentum": 0.0, "dampening": 0, "nesterov": False, "weight_decay": 0.0}]
+
+    run = bridge.to_torch(whole(with_common(tmp_path / "sgd", as_sgd)), exclude=["*.exp_avg", "*.exp_avg_sq"])
+    params = bridge.to_jax(run["model"])
+    like = {"params": params, "opt_state": optax.sgd(optax.constant_schedule(0.1)).init(params)}
+    assert bridge.to_jax(run, like=like)["opt_state"][1].count == 3
+
+
 def test_a_plain_copy_keeps_objects_whole_and_names_what_it_leaves(tmp_path):
     report = bridge.convert(MASTERS, tmp_path / "copy", to="dcp")
     assert "common.pt, metadata.json" in report.notes[0]

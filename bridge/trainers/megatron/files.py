@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge.core.errors import BridgeError, Damaged, Unfinished
+from bridge.core.scalars import number
 from bridge.core.values import raise_faults
 from bridge.formats import detect
 from bridge.formats.folder import read_json
@@ -45,7 +46,7 @@ class Form:
         """The files for these entries. Those that tell Megatron that the save has finished come last."""
         common = dict(common)
         train_state = common.pop(TRAIN_STATE, None)
-        parts: dict[str, Part] = {}
+        parts: dict[str, Part]
         if self.has_common_file:
             parts = {"": dcp_part(sharded), _COMMON_FILE: torch_part(common)}
         else:
@@ -110,6 +111,45 @@ def read(files: RunFiles) -> tuple[dict[str, Any], dict[str, Any], Form]:
     if tracked not in (None, _RELEASE) and str(common.get("iteration", tracked)) != tracked:
         raise Damaged(files.location, f"{step} holds the iteration {common['iteration']}")
     return sharded, common, Form(config, has_common_file, tracked)
+
+
+def name_warnings(folder: Location, common: Mapping[str, Any]) -> list[str]:
+    """A warning, if an iteration's folder has another's common state. Nothing in the DCP shows which is right."""
+    iteration = number(common.get("iteration"))
+    if not _is_misnamed(folder, iteration):
+        return []
+    return [
+        f"{folder} holds the iteration {iteration}. Unless it was renamed, its files are of two saves, and the "
+        "optimizer's step is wrong."
+    ]
+
+
+def destination_warnings(like: Location, iteration: int | None, destination: Location) -> list[str]:
+    """A warning, if `destination` is named as an iteration of a run, and Megatron-LM would not resume from it."""
+    if iteration is None or not _ITERATION.fullmatch(destination.name):
+        return []
+    if (like / TRACKER).is_file():
+        return [
+            f"like is a run's folder, so {destination} is one too, with the iteration inside it. To add an iteration "
+            "to a run, give an iteration's folder as like."
+        ]
+    if _is_misnamed(destination, iteration):
+        return [f"{destination} holds the iteration {iteration}. Megatron-LM needs it in {_folder_of(str(iteration))}."]
+    tracker = destination.parent / TRACKER
+    if (destination.parent / _LATEST_TRAIN_STATE).is_file():
+        return [
+            f"To have Megatron resume from this iteration, write {iteration} in {tracker}, and copy its "
+            f"{_TRAIN_STATE_FILE} over {_LATEST_TRAIN_STATE} there."
+        ]
+    if tracker.is_file() and bytes(tracker.open().take()).strip() == str(iteration).encode():
+        return []
+    return [f"To have Megatron-LM resume from this iteration, write {iteration} in {tracker}."]
+
+
+def _is_misnamed(folder: Location, iteration: int | None) -> bool:
+    if iteration is None or not _ITERATION.fullmatch(folder.name):
+        return False
+    return int(folder.name.removeprefix("iter_")) != iteration
 
 
 def _folder_of(tracked: str) -> str:

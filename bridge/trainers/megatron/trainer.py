@@ -37,7 +37,12 @@ class Megatron(Trainer):
         def layout(tree: Any) -> dict[str, Part]:
             return form.parts(*state.as_saved(tree))
 
-        return run_files.run(self, dcp.NAME, state.tree, layout, state.notes, files.is_alone(location))
+        notes = [*files.name_warnings(location, common), *state.notes]
+        return run_files.run(self, dcp.NAME, state.tree, layout, notes, files.is_alone(location))
+
+    def destination_warnings(self, like: Location, tree: Any, destination: Location) -> list[str]:
+        """Megatron-LM finds an iteration by the tracker and by its folder's name."""
+        return files.destination_warnings(like, number(tree.get("iteration")), destination)
 
     def steps_in(self, tree: Any) -> int | None:
         """Its iteration."""
