@@ -167,6 +167,43 @@ def test_names_are_given_or_recorded_and_never_guessed(tmp_path):
     assert not said
 
 
+def test_names_from_a_submodule_get_its_prefix_if_only_one_fits(tmp_path):
+    def nested(*prefixes):
+        def change(saved):
+            weights = saved["state_dict"]
+            saved["state_dict"] = {prefix + name: weights[name].clone() for prefix in prefixes for name in weights}
+            for optimizer, names in zip(saved["optimizer_states"], (DECAYED, OTHERS), strict=True):
+                optimizer["param_groups"][0]["param_names"] = names
+
+        return changed(MANUAL, tmp_path / f"{len(prefixes)}.ckpt", change)
+
+    path = nested("net.")
+    assert list(whole(path)["optim"][0]["state"]) == [f"net.{name}" for name in DECAYED]
+    bridge.convert(whole(path), tmp_path / "back.ckpt", like=whole(path))
+    assert described(load(tmp_path / "back.ckpt")) == described(load(path))
+    assert "stays keyed by index" in with_warnings(whole, nested("net.", "teacher."))[1]
+
+
+def test_keys_that_the_user_added_give_way_to_the_whole_states(tmp_path):
+    path = changed(MANUAL, tmp_path / "own.ckpt", lambda saved: saved.update(model="tiny", scheduler={"warmup": 2}))
+    assert whole(path)["custom_model"] == "tiny"
+    bridge.convert(whole(path), tmp_path / "orbax")
+    bridge.convert(tmp_path / "orbax", tmp_path / "back.ckpt", like=whole(path))
+    assert described(load(tmp_path / "back.ckpt")) == described(load(path))
+    both = changed(path, tmp_path / "both.ckpt", lambda saved: saved.update(custom_model=1))
+    assert "its own custom_model" in refusal(whole, both)
+
+
+def test_an_average_that_misses_the_steps_is_warned_of(tmp_path):
+    def with_averages(saved):
+        saved["current_model_state"] = saved["state_dict"].copy()
+        saved["callbacks"] = {"SWA": {"average_model_state": {"w": torch.ones(1)}}}
+
+    like = whole(changed(MANUAL, tmp_path / "like.ckpt", with_averages))
+    report = bridge.convert(in_optax(MANUAL, steps=2), tmp_path / "back.ckpt", like=like, rules=RULES, lr=0.005)
+    assert "averaged weights in averaged_model, callbacks.SWA.average_model_state" in " ".join(report.notes)
+
+
 def test_a_source_in_another_order_is_written_in_the_order_of_like(tmp_path):
     state = bridge.to_torch(whole(MANUAL), rules=[NAMES])
     state["optim"][0]["param_groups"][0]["params"].reverse()
@@ -270,5 +307,3 @@ def test_other_files_are_not_taken_for_lightnings(tmp_path):
     fabric = shutil.copytree(SHARDED, tmp_path / "fabric")
     torch.save({"step": 3}, fabric / "meta.pt")
     assert set(whole(fabric)) == {"state_dict", "optimizer_0"}
-    clashing = changed(MANUAL, tmp_path / "clashing.ckpt", lambda saved: saved.update(scheduler="mine"))
-    assert "its own scheduler" in refusal(whole, clashing)

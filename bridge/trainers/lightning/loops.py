@@ -6,11 +6,12 @@ from typing import Any
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import excluding
 from bridge.core.scalars import number
+from bridge.core.text import listed
 from bridge.core.tree import KeyPath, dotted, flatten
 from bridge.optimizers import schedulers
 from bridge.planning.clock import OPTIMIZER
 from bridge.rules.suggestions import one_sided
-from bridge.trainers.lightning import LOOPS, SCHEDULER, VERSION
+from bridge.trainers.lightning import AVERAGE, LOOPS, SCHEDULER, VERSION
 from bridge.trainers.lightning.files import OPTIMIZERS
 from bridge.trainers.lightning.position import Position
 
@@ -84,6 +85,11 @@ class Move:
         warnings = self._data_warnings()
         if any(path[: len(_LOADERS)] == _LOADERS for path in self._old):
             warnings.append("The state of like's data loaders is not moved, so they repeat the batches since then.")
+        if averages := self._averages():
+            warnings.append(
+                f"Lightning ends a run with the averaged weights in {listed(averages)}. Unless the source has new "
+                "ones, they are like's, and lack the steps since."
+            )
         for scheduler in self._schedulers():
             if _follows_a_metric(scheduler):
                 warnings.append("like's ReduceLROnPlateau stays as it is: it has seen no metric of the steps since.")
@@ -164,6 +170,12 @@ class Move:
         new["epoch",] = end.epoch
         stepped = (*_BATCHES, "total", "processed") if self._is_manual else (*_STEPS, "total", "completed")
         new[_LOGGED_STEPS] = new[stepped] - 1
+
+    def _averages(self) -> list[str]:
+        """Where the callbacks WeightAveraging and StochasticWeightAveraging keep their weights."""
+        paths = flatten({"callbacks": self._tree.get("callbacks")})
+        stochastic = {dotted(path[:3]) for path in paths if path[2:3] == ("average_model_state",) and path[3:]}
+        return sorted(stochastic | self._tree.keys() & {AVERAGE})
 
     def _schedulers(self) -> list[Mapping[str, Any]]:
         states = self._tree.get(SCHEDULER, [])

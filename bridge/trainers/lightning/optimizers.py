@@ -55,7 +55,7 @@ def read(
     for position, (state, size) in enumerate(zip(states, sizes, strict=True)):
         start = sum(sizes[:position])
         names = list(given[start : start + size])
-        recorded = recorded_names(state, model) if size else None
+        recorded = (recorded_names(state, model) or _names_in_submodule(state, model)) if size else None
         if recorded and (not names or set(names) == set(recorded)):
             if names and names != recorded:
                 notes.append("Sections(param_names=...) disagrees with the optimizer's own names, which were used.")
@@ -64,6 +64,16 @@ def read(
     if any(optimizer.lacks_names for optimizer in optimizers):
         notes.append(f"The optimizer of {where} stays keyed by index, since Lightning does not record names. {ASK}.")
     return optimizers, notes
+
+
+def _names_in_submodule(state: State, model: Mapping[str, Any]) -> list[str] | None:
+    """The full names for an optimizer of `self.net.named_parameters()`, if only one submodule has them all."""
+    names = [name for group in state["param_groups"] for name in group.get("param_names", ())]
+    if len(set(names)) != len(indices(state)):
+        return None
+    prefixes = [key.removesuffix(names[0]) for key in model if str(key).endswith(f".{names[0]}")]
+    fitting = [prefix for prefix in prefixes if all(prefix + name in model for name in names)]
+    return [fitting[0] + name for name in names] if len(fitting) == 1 else None
 
 
 def _has_names(state: State) -> bool:

@@ -11,13 +11,14 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
 from bridge.core.tree import dotted, flatten, is_empty
 from bridge.planning.clock import MODEL, OPTIMIZER
-from bridge.trainers.lightning import LOOPS, SCHEDULER, loops, optimizers
+from bridge.trainers.lightning import AVERAGE, LOOPS, SCHEDULER, loops, optimizers
 from bridge.trainers.lightning.files import OPTIMIZERS, WEIGHTS
 
 _SCHEDULERS = "lr_schedulers"
 # The WeightAveraging callback moves the weights that are trained to this key, and puts their average in their place.
 _TRAINED_WEIGHTS = "current_model_state"
-_AVERAGE = "averaged_model"
+_WHOLE_KEYS = (MODEL, OPTIMIZER, SCHEDULER, AVERAGE)
+_CUSTOM = "custom_"  # goes before one of those, where the user's on_save_checkpoint has added it
 
 
 class WholeState:
@@ -30,7 +31,7 @@ class WholeState:
 
     def __init__(self, saved: Mapping[str, Any], param_names: Sequence[str], where: object) -> None:
         self._keys = _whole_keys(saved)
-        taken = [key for key in (MODEL, OPTIMIZER, SCHEDULER, _AVERAGE) if key in saved]
+        taken = [key for key in self._keys.values() if key in saved and key not in self._keys]
         if taken:
             raise BridgeError(
                 f"{where} has its own {listed(taken)}, and the whole state needs that key. Read it without whole."
@@ -42,8 +43,8 @@ class WholeState:
             self.tree[OPTIMIZER] = _one_or_list([optimizer.named for optimizer in self._optimizers])
         if SCHEDULER in self.tree:
             self.tree[SCHEDULER] = _one_or_list(saved[_SCHEDULERS])
-        if _AVERAGE in self.tree:
-            self.notes.append(f"{where} has the weights that are trained in {MODEL}, and their average in {_AVERAGE}.")
+        if AVERAGE in self.tree:
+            self.notes.append(f"{where} has the weights that are trained in {MODEL}, and their average in {AVERAGE}.")
 
     def as_saved(self, tree: Mapping[str, Any]) -> dict[str, Any]:
         """Lightning's dict for another state of this one's structure."""
@@ -73,9 +74,10 @@ class WholeState:
 
 def _whole_keys(saved: Mapping[str, Any]) -> dict[str, str]:
     """The key in the whole state, for each of Lightning's that has another there."""
-    keys = {_TRAINED_WEIGHTS: MODEL, WEIGHTS: _AVERAGE} if _TRAINED_WEIGHTS in saved else {WEIGHTS: MODEL}
+    keys = {_TRAINED_WEIGHTS: MODEL, WEIGHTS: AVERAGE} if _TRAINED_WEIGHTS in saved else {WEIGHTS: MODEL}
     lists = {OPTIMIZERS: OPTIMIZER, _SCHEDULERS: SCHEDULER}
-    return keys | {own: whole for own, whole in lists.items() if saved.get(own)}
+    keys |= {own: whole for own, whole in lists.items() if saved.get(own)}
+    return keys | {key: _CUSTOM + key for key in _WHOLE_KEYS if key in saved}
 
 
 def _one_or_list(states: Sequence[Any]) -> Any:
