@@ -49,6 +49,16 @@ def count_of(scheduler: Mapping[str, Any]) -> int | None:
     return number(scheduler.get(EPOCH))
 
 
+def follows_a_metric(scheduler: Mapping[str, Any]) -> bool:
+    """Whether it steps at each evaluation, as ReduceLROnPlateau and transformers' GreedyLR do."""
+    return "num_bad_epochs" in scheduler
+
+
+def last_rates(scheduler: Mapping[str, Any]) -> list[Any]:
+    """The rate that it last gave each group, if it records them."""
+    return [number(rate) for rate in scheduler.get(_LAST_RATES, ())]
+
+
 def state_at(scheduler: Mapping[str, Any], root: KeyPath, count: int) -> dict[KeyPath, int]:
     """The counters of the scheduler at `root` after `count` steps, by their paths."""
     values = {(*root, EPOCH): count}

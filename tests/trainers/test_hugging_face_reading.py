@@ -242,3 +242,18 @@ def test_names_that_come_too_late_are_not_ignored_in_silence(tmp_path):
             "does not rename" in with_warnings(bridge.to_torch, source, rules=[bridge.Sections(param_names=names)])[1]
         )
         assert not with_warnings(bridge.to_torch, source, rules=hf.naming("trainer-ddp"))[1]
+
+
+def test_a_scheduler_of_another_save_is_noticed(tmp_path):
+    trainers, accelerates = (hf.copy_of(name, tmp_path) for name in ("trainer-ddp", "accelerate-ddp"))
+    for file in (trainers / "scheduler.pt", accelerates / "scheduler.bin"):
+        hf.edit(file, lambda scheduler: scheduler.update(last_epoch=1, _last_lr=[0.5, 0.5]))
+    assert "not of one save" in refusal(hf.whole, trainers)
+    assert "not of one save" in with_warnings(bridge.open, accelerates, whole=True)[1]
+
+
+def test_the_loss_of_all_random_states_is_told(tmp_path):
+    folder = hf.copy_of("trainer-ddp", tmp_path)
+    for file in folder.glob("rng_state*"):
+        file.unlink()
+    assert "lacks the random states" in with_warnings(bridge.open, folder, whole=True)[1]

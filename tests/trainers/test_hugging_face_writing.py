@@ -12,11 +12,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.optim import lr_scheduler
 
 import bridge
 from tests.support import hugging_face as hf
 from tests.support import stock
-from tests.support.messages import refusal
+from tests.support.messages import refusal, with_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -193,3 +194,84 @@ def test_accelerates_files_stay_beside_deepspeeds(tmp_path):
 
 def test_a_like_that_is_not_whole_is_told_so(tmp_path):
     assert "whole" in refusal(bridge.convert, later("trainer-ddp", 0), tmp_path / "out", like=hf.run("trainer-ddp"))
+
+
+def scheduled(like, file, make, steps):
+    """Put the state of another of torch's schedulers in a run."""
+    scheduler = make(torch.optim.SGD([torch.zeros(1)], lr=0.1))
+    for _ in range(steps):
+        if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+            scheduler.step(1.0)
+        else:
+            scheduler.step()
+    torch.save(scheduler.state_dict(), like / file)
+
+
+def chained(optimizer):
+    return lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.9)])
+
+
+def test_a_chained_scheduler_keeps_its_pace(tmp_path):
+    like = hf.copy_of("accelerate-ddp", tmp_path)
+    scheduled(like, "scheduler.bin", chained, 6)
+    bridge.convert(later("accelerate-ddp", 4), tmp_path / "out", like=hf.whole(like), rules=hf.naming("accelerate-ddp"))
+    assert [inner["last_epoch"] for inner in hf.load(tmp_path / "out/scheduler.bin")["_schedulers"]] == [18, 18]
+
+
+@pytest.mark.parametrize(("name", "file"), [("trainer-ddp", "scheduler.pt"), ("accelerate-ddp", "scheduler.bin")])
+def test_a_scheduler_that_follows_a_metric_stays(name, file, tmp_path):
+    like = hf.copy_of(name, tmp_path)
+    scheduled(like, file, lr_scheduler.ReduceLROnPlateau, 1)
+    report = bridge.convert(later(name, 4), tmp_path / "out", like=hf.whole(like), rules=hf.naming(name))
+    assert any("follows a metric" in note for note in report.notes)
+    assert hf.load(tmp_path / "out" / file)["last_epoch"] == 1
+
+
+def as_sgd(optimizer):
+    stock_group = torch.optim.SGD([torch.zeros(1)], momentum=0.9).state_dict()["param_groups"][0]
+    groups = optimizer["param_groups"]
+    optimizer["param_groups"] = [{**stock_group, "params": group["params"], "lr": group["lr"]} for group in groups]
+    optimizer["state"] = {index: {"momentum_buffer": slots["exp_avg"]} for index, slots in optimizer["state"].items()}
+
+
+def two_steps_in_optax(like, out, rules):
+    """The count that Optax starts at."""
+    rules = [bridge.Rule("{path*}", "{path*}"), *rules]
+    params = bridge.to_jax(hf.whole(like), subtree="model", rules=rules)
+    transformation = bridge.to_optax(like, rules=rules, schedule=lambda count: 0.1)
+    state = bridge.to_jax(like, like={"params": params, "opt_state": transformation.init(params)}, rules=rules)
+    (count,) = {int(count) for _, count in optax.tree_utils.tree_get_all_with_path(state["opt_state"], "count")}
+    for _ in range(2):
+        _, state["opt_state"] = transformation.update(params, state["opt_state"], params)
+    bridge.convert(state, out, like=hf.whole(like), rules=rules, lr=0.1)
+    return count
+
+
+def test_sgds_steps_are_not_those_of_a_prepared_scheduler(tmp_path):
+    like, rules = hf.copy_of("accelerate-ddp", tmp_path), hf.naming("accelerate-ddp")
+    hf.edit(like / "optimizer.bin", as_sgd)
+    assert "keeps no step" in with_warnings(bridge.open, like, whole=True)[1]
+    assert "Keep" in refusal(two_steps_in_optax, like, tmp_path / "out", rules)
+    two_steps_in_optax(like, tmp_path / "kept", [*rules, bridge.Keep(torch="scheduler")])
+
+    hf.edit(like / "custom_checkpoint_0.pkl", lambda counters: counters.update(step=2))
+    assert two_steps_in_optax(like, tmp_path / "out", rules) == 2
+    assert hf.load(tmp_path / "out/scheduler.bin")["last_epoch"] == 12
+    assert hf.load(tmp_path / "out/custom_checkpoint_0.pkl") == {"step": 4}
+
+
+def test_sgds_steps_are_not_the_trainers_evaluations(tmp_path):
+    like = hf.copy_of("trainer-ddp", tmp_path)
+    hf.edit(like / "optimizer.pt", as_sgd)
+    scheduled(like, "scheduler.pt", lr_scheduler.ReduceLROnPlateau, 1)
+    rules = [*hf.naming("trainer-ddp"), bridge.Tie("lm_head.weight", "model.embed_tokens.weight")]
+    assert two_steps_in_optax(like, tmp_path / "out", rules) == 3
+    assert hf.whole(tmp_path / "out")["trainer_state"]["global_step"] == 5
+
+
+def test_no_folder_of_mixed_steps_is_written(tmp_path):
+    run = hf.whole(hf.run("trainer-ddp"))
+    state = {**run, **later("trainer-ddp", 2)}
+    assert "at step 5" in refusal(bridge.convert, state, tmp_path / "out", like=run)
+    bridge.convert(state, tmp_path / "out", like=run, exclude=["scheduler", "trainer_state"])
+    assert hf.whole(tmp_path / "out")["trainer_state"]["global_step"] == 5

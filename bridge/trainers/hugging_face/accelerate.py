@@ -5,16 +5,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge.core.errors import BridgeError, Unfinished
-from bridge.core.scalars import number
 from bridge.core.text import counted, listed
-from bridge.core.tree import KeyPath, branch, dotted, flatten
-from bridge.optimizers.schedulers import EPOCH
+from bridge.core.tree import KeyPath, branch, dotted
+from bridge.optimizers import schedulers
 from bridge.planning.clock import OPTIMIZER
 from bridge.storage.store import Location
 from bridge.trainers.base import Run, Trainer
 from bridge.trainers.deepspeed import counters as engine
-from bridge.trainers.hugging_face import weights, zero
-from bridge.trainers.hugging_face.optimizer import ACCELERATES_FILE, FSDP_OPTIMIZER_FOLDER, Naming, add_optimizer
+from bridge.trainers.hugging_face import pace, weights, zero
+from bridge.trainers.hugging_face.optimizer import (
+    ACCELERATES_FILE,
+    FSDP_OPTIMIZER_FOLDER,
+    Naming,
+    add_optimizer,
+    rates_differ,
+    steps_taken,
+)
 from bridge.trainers.hugging_face.random_states import RANDOM_STATES, add_random_states
 from bridge.trainers.hugging_face.saved_state import SavedState
 
@@ -23,8 +29,6 @@ _DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
 _FURTHER = re.compile(r"(model|pytorch_model|pytorch_model_fsdp|optimizer)_[1-9]\d*(\.bin|\.safetensors)?")
 # Each of these files is an entry, under the name before its suffix.
 _ENTRY_FILE = re.compile(r"(scheduler|sampler|dl_state_dict)(_\d+)?\.bin|scaler\.pt|custom_checkpoint_\d+\.pkl")
-_CUSTOM = "custom_checkpoint_"
-_MOST_HALVINGS = 32  # of the loss scale, beyond those that undo its growth
 
 
 class Accelerate(Trainer):
@@ -67,46 +71,54 @@ class Accelerate(Trainer):
             state.add_torch_file(key, file, is_needed=not key.startswith("dl_state_dict"))
         add_random_states(state, "random_states_{}.pkl", _ranks_of_fsdp(state))
         _check_is_finished(state)
+        _note_doubtful_counts(state)
         loaders = [file for file in state.names if file.startswith("dl_state_dict")]
         if loaders:
             state.output_notes.append(f"The place in the data, in {listed(loaders)}, does not move with the step.")
         return state.run(self)
+
+    def steps_in(self, tree: Any) -> int | None:
+        """What the scheduler and the user's own counters show."""
+        return pace.shown_steps(tree) if _is_own(tree) and zero.engines_steps(tree) is None else None
 
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """The user's own counters that stood at the optimizer's step, or ahead of it by steps that were skipped.
 
         accelerate's own `step`, among the random states, stays. It tells only how far an accumulation has got.
         """
-        custom = flatten({key: entry for key, entry in tree.items() if str(key).startswith(_CUSTOM)})
-        counters = {path: number(leaf) for path, leaf in custom.items() if path[-1] in ("step", "global_step")}
-        in_step = range(step, step + _most_skipped(tree, step) + 1)
-        moved = {path: value + count - step for path, value in counters.items() if value in in_step}
+        in_step = pace.steps_tried(tree, step)
+        moved = {path: value + count - step for path, value in pace.users_counters(tree).items() if value in in_step}
         return moved if zero.engines_steps(tree) is None else {**moved, **engine.counters_at(tree, step, count)}
 
+    def warnings_at(self, tree: Any, step: int, count: int) -> Sequence[str]:
+        """Of the schedulers that cannot be moved."""
+        names = [name for name, scheduler in pace.schedulers_in(tree).items() if schedulers.follows_a_metric(scheduler)]
+        return [
+            f"like's {name} follows a metric, and stays as it is: it has seen none of the steps since."
+            for name in names
+        ]
+
     def scheduler_count(self, tree: Any, root: KeyPath, step: int, count: int) -> int | None:
-        """A prepared scheduler steps once for each process, unless batches are split. Its count shows which it did."""
-        epoch = number(branch(tree, root).get(EPOCH))
-        if epoch is None:
-            return None
-        processes = len(tree.get(RANDOM_STATES, ())) or 1
-        exact = [pace for pace in {1, processes} if epoch == pace * step]
-        most = step + _most_skipped(tree, step)
-        paces = exact or [pace for pace in {1, processes} if epoch % pace == 0 and step <= epoch // pace <= most]
-        if len(paces) != 1:
+        """Each scheduler goes on at the pace that it had."""
+        scheduler = branch(tree, root)
+        epoch = schedulers.count_of(scheduler)
+        if epoch is None or schedulers.follows_a_metric(scheduler):
+            return epoch
+        paces = pace.paces(tree, epoch, step)
+        if len(paces) != 1 or not pace.shows_steps(tree):
             raise BridgeError(
-                f"{dotted(root)} was at {epoch} when the optimizer was at step {step}, and like has the random states "
-                f"of {counted(len(tree.get(RANDOM_STATES, ())), 'rank')}. That does not show whether it steps once for "
-                "each process. Use a checkpoint that does, or Keep it and set it yourself."
+                f"{dotted(root)} was at {epoch}, and like has the random states of "
+                f"{counted(len(tree.get(RANDOM_STATES, ())), 'rank')}. With the optimizer's steps, that does not show "
+                "whether it steps once for each step, once for each process, or by epochs. Add "
+                f'Keep(torch="{dotted(root)}") to the rules, and set it yourself after load_state.'
             )
         return epoch + paces[0] * (count - step)
 
 
-def _most_skipped(tree: Any, step: int) -> int:
-    """How many steps a loss scaler may have skipped. accelerate does not notice when a fused optimizer skips one."""
-    if (total := zero.engines_steps(tree)) is not None:
-        return max(total - step, 0)
-    interval = number(tree.get("scaler", {}).get("growth_interval"))
-    return _MOST_HALVINGS + step // interval if interval else 0
+def _is_own(tree: Any) -> bool:
+    """Whether this is a whole state of accelerate's. The Trainer's random states have other keys."""
+    states = tree.get(RANDOM_STATES) if isinstance(tree, Mapping) else None
+    return isinstance(states, list) and any(isinstance(own, Mapping) and "torch_manual_seed" in own for own in states)
 
 
 def _check_has_one_model(state: SavedState) -> None:
@@ -152,3 +164,23 @@ def _check_is_finished(state: SavedState) -> None:
 
 def _is_scheduled(optimizer: Mapping[str, Any]) -> bool:
     return any("initial_lr" in group for group in optimizer["param_groups"])
+
+
+def _note_doubtful_counts(state: SavedState) -> None:
+    """The training loop is the user's own, so what does not fit may be meant."""
+    tree = state.tree
+    if not pace.shows_steps(tree):
+        state.notes.append(
+            f"The optimizer in {state.location} keeps no step, and its scheduler may count processes or epochs. "
+            "Optax's count is the scheduler's, and need not be the number of steps."
+        )
+    steps = steps_taken(tree.get(OPTIMIZER))
+    scheduler = pace.schedulers_in(tree).get("scheduler", {})
+    epoch = schedulers.count_of(scheduler)
+    if steps is None or epoch is None or pace.paces(tree, epoch, steps):
+        return
+    if rates_differ(tree[OPTIMIZER], scheduler):
+        state.notes.append(
+            f"In {state.location}, the scheduler is at {epoch}, with other rates than the optimizer at step {steps}. "
+            "Unless the training loop sets the rates itself, they are not of one save."
+        )

@@ -1,5 +1,6 @@
 """A run's optimizer, which FSDP keys by name, and all else by index."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from bridge.core.errors import BridgeError
 from bridge.core.scalars import number
 from bridge.core.text import listed
 from bridge.core.values import raise_faults
+from bridge.optimizers import schedulers
 from bridge.optimizers.torch_form import unwrapped
 from bridge.planning.clock import MODEL, OPTIMIZER
 from bridge.trainers.hugging_face.architecture import Unknown
@@ -70,6 +72,13 @@ def steps_taken(optimizer: Any) -> int | None:
     holders = [*optimizer.get("state", {}).values(), *optimizer.get("param_groups", ())]
     steps = [number(holder.get("step")) for holder in holders if isinstance(holder, Mapping)]
     return max((int(step) for step in steps if step is not None), default=None)
+
+
+def rates_differ(optimizer: Mapping[str, Any], scheduler: Mapping[str, Any]) -> bool:
+    """Whether the groups' rates are not those that the scheduler last gave them."""
+    rates = [number(group.get("lr")) for group in optimizer["param_groups"]]
+    pairs = zip(rates, schedulers.last_rates(scheduler), strict=False)
+    return any(None not in pair and not math.isclose(*pair, rel_tol=1e-6) for pair in pairs)
 
 
 def _names(state: SavedState, optimizer: Mapping[str, Any], given: Sequence[str], naming: Naming) -> list[str]:

@@ -1,6 +1,6 @@
 """`SavedState`: a whole state that is gathered file by file, together with the way to write each file again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ class SavedState:
         tree: The entries that were read.
         notes: Warnings of how they were read.
         output_notes: Warnings for whoever writes a folder like it.
+        output_checks: Each raises if the run would not resume rightly from a tree that is about to be written.
         format: The format of its weights.
         is_alone: Whether it holds no other step.
     """
@@ -32,6 +33,7 @@ class SavedState:
         self.tree: dict[str, Any] = {}
         self.notes: list[str] = []
         self.output_notes: list[str] = []
+        self.output_checks: list[Callable[[Any], None]] = []
         self.format = safetensors.NAME
         self.is_alone = True
         self._layouts: list[Layout] = []
@@ -71,4 +73,7 @@ class SavedState:
             if key not in self.tree:
                 problems.add(str(key), f"{self.location} has no file for it. Leave it out with {excluding(str(key))}.")
         problems.raise_any()
-        return {name: part for layout in self._layouts for name, part in layout(tree).items()}
+        parts = {name: part for layout in self._layouts for name, part in layout(tree).items()}
+        for check in self.output_checks:
+            check(tree)
+        return parts

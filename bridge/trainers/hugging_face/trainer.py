@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge.core.errors import BridgeError, Damaged, Unfinished
-from bridge.core.scalars import number
 from bridge.core.tree import KeyPath, branch
-from bridge.optimizers.schedulers import EPOCH
+from bridge.optimizers import schedulers
 from bridge.planning.clock import OPTIMIZER
 from bridge.storage.store import Location
 from bridge.trainers.base import Run, Trainer
@@ -18,6 +17,7 @@ from bridge.trainers.hugging_face.optimizer import (
     FSDP_OPTIMIZER_FOLDER,
     Naming,
     add_optimizer,
+    rates_differ,
     steps_taken,
 )
 from bridge.trainers.hugging_face.random_states import RANDOM_STATES, add_random_states
@@ -79,7 +79,16 @@ class Transformers(Trainer):
         trainer_state.add_arguments(state)
         _check_is_finished(state)
         _check_is_one_step(state)
+        state.output_checks.append(_check_output_is_one_step)
         return state.run(self)
+
+    def steps_in(self, tree: Any) -> int | None:
+        """The scheduler's count, which leaves out the steps that were skipped, or else `global_step`."""
+        is_own = isinstance(tree, Mapping) and isinstance(tree.get(trainer_state.STATE), Mapping)
+        if not is_own or trainer_state.ARGUMENTS not in tree:
+            return None
+        scheduled = _scheduled_steps(tree)
+        return trainer_state.global_step(tree) if scheduled is None else scheduled
 
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """`global_step` stays ahead of the optimizer by the steps that the loss scaler skipped."""
@@ -88,12 +97,19 @@ class Transformers(Trainer):
             counters.update(engine.counters_at(tree, step, count))
         return counters
 
+    def warnings_at(self, tree: Any, step: int, count: int) -> Sequence[str]:
+        """Of a scheduler that cannot be moved."""
+        if schedulers.follows_a_metric(_scheduler(tree)):
+            return ["like's scheduler follows a metric, and stays as it is: it has seen none of the steps since."]
+        return []
+
     def scheduler_count(self, tree: Any, root: KeyPath, step: int, count: int) -> int | None:
-        """The scheduler goes with `global_step` where the Trainer did not notice a skip, as with a fused optimizer."""
-        epoch = number(branch(tree, root).get(EPOCH))
-        if epoch is not None and epoch == trainer_state.global_step(tree):
-            return epoch + count - step
-        return None
+        """The Trainer steps its scheduler with the optimizer, wherever that began, unless it follows a metric."""
+        scheduler = branch(tree, root)
+        epoch = schedulers.count_of(scheduler)
+        if epoch is None or schedulers.follows_a_metric(scheduler):
+            return epoch
+        return epoch + count - step
 
 
 def _add_model_and_optimizer(state: SavedState, param_names: Sequence[str]) -> None:
@@ -159,15 +175,59 @@ def _check_is_finished(state: SavedState) -> None:
             f"{state.location} lacks {_OPTIMIZER_FILE}, so the Trainer would resume with a fresh optimizer. Copy the "
             "checkpoint again. If the file was deleted to save room, open the folder without whole for its weights."
         )
+    if OPTIMIZER in state.tree and RANDOM_STATES not in state.tree:
+        state.notes.append(
+            f"{state.location} lacks the random states ({_ONLY_RANDOM_STATE}) that the Trainer saves with its "
+            "optimizer, so a resumed run draws other random numbers."
+        )
+
+
+def _scheduler(tree: Any) -> Mapping[str, Any]:
+    scheduler = tree.get(_SCHEDULER)
+    return scheduler if isinstance(scheduler, Mapping) else {}
+
+
+def _scheduled_steps(tree: Any) -> int | None:
+    """The scheduler's count, if that is of steps."""
+    scheduler = _scheduler(tree)
+    return None if schedulers.follows_a_metric(scheduler) else schedulers.count_of(scheduler)
+
+
+def _optimizers_steps(tree: Any) -> int | None:
+    return zero.engines_steps(tree) or steps_taken(tree.get(OPTIMIZER))
+
+
+def _mixed_steps(tree: Any) -> str:
+    """What shows that the entries are of different saves, if anything does.
+
+    The optimizer falls behind `global_step` by the steps that a loss scaler skips, and the scheduler may be with
+    either. Without a scaler, both fall behind only if they were begun anew.
+    """
+    steps, scheduled, total = _optimizers_steps(tree), _scheduled_steps(tree), trainer_state.global_step(tree)
+    if total is None or OPTIMIZER not in tree:
+        return ""
+    may_be_behind = _SCALER in tree or scheduled != total
+    if steps is not None and (steps > total or (steps < total and not may_be_behind)):
+        return f"its optimizer is at step {steps}, and its {trainer_state.STATE_FILE} at step {total}"
+    if scheduled not in (None, total) and rates_differ(tree[OPTIMIZER], _scheduler(tree)):
+        return f"its scheduler is at step {scheduled}, with other rates than its optimizer at step {steps or total}"
+    return ""
 
 
 def _check_is_one_step(state: SavedState) -> None:
-    """The optimizer falls behind `global_step` only by the steps that a loss scaler skips, or if it was begun anew."""
-    steps = zero.engines_steps(state.tree) or steps_taken(state.tree.get(OPTIMIZER))
-    total = trainer_state.global_step(state.tree)
-    if steps is None or total is None or steps == total or (steps < total and _SCALER in state.tree):
-        return
-    fault = f"its optimizer is at step {steps}, and its {trainer_state.STATE_FILE} at step {total}"
-    if steps > total or number(state.tree.get(_SCHEDULER, {}).get(EPOCH)) == total:
+    if fault := _mixed_steps(state.tree):
         raise Damaged(state.location, f"{fault}, so they are not of one save")
-    state.notes.append(f"In {state.location}, {fault}. Steps were skipped, or the optimizer was begun anew.")
+    steps, total = _optimizers_steps(state.tree), trainer_state.global_step(state.tree)
+    if steps not in (None, total) and _SCALER not in state.tree:
+        state.notes.append(
+            f"In {state.location}, the optimizer is at step {steps}, and {trainer_state.STATE_FILE} at step {total}. "
+            "The optimizer was begun anew, or else the files are not of one save."
+        )
+
+
+def _check_output_is_one_step(tree: Any) -> None:
+    if fault := _mixed_steps(tree):
+        raise BridgeError(
+            f"The output would not resume rightly: {fault}. Take them from the same save, or leave {_SCHEDULER} and "
+            f"{trainer_state.STATE} out of the source, so that like's move with the optimizer."
+        )
