@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import json
 import pickle
+import shutil
 import sys
 import types
 
@@ -150,8 +151,21 @@ def test_torchs_hugging_face_writer(tmp_path):
     assert "3 ranks" in warned
     first, second, _ = sorted(folder.glob("*.safetensors"))
     assert "one rank's shards" in refusal(bridge.inspect, first)
+    stale = shutil.copy(first, folder / "shard-00001-model-00001-of-00002.safetensors")
+    assert "several saves" in refusal(bridge.inspect, folder)
+    stale.unlink()
     second.unlink()
     assert "shard-00002 are missing" in refusal(bridge.inspect, folder)
+
+
+def test_a_lost_file_of_the_hugging_face_writer_is_named(tmp_path):
+    mapping = {key: 1 + number % 2 for number, key in enumerate(STATE)}
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True, fqn_to_index_mapping=mapping)
+    dcp.save(STATE, storage_writer=writer)
+    assert "possible files" not in with_warnings(bridge.to_torch, tmp_path)[1]
+    _, lost = sorted(tmp_path.glob("*.safetensors"))
+    lost.unlink()
+    assert lost.name in with_warnings(bridge.to_torch, tmp_path)[1]
 
 
 def test_the_files_of_a_job_of_one_rank(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 from bridge.core.box import Box, Shape
 from bridge.core.errors import BridgeError, Unfinished, parsing
 from bridge.core.tensor import ChunkedTensor, LazyTensor
-from bridge.core.text import counted
+from bridge.core.text import counted, listed
 from bridge.core.values import Refused, refusal_in
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.folder import CheckpointFolder
@@ -20,7 +20,7 @@ from bridge.formats.safetensors.reader import Contents, contents
 from bridge.storage.store import Location
 
 OFFSETS = "DCP_SHARDING_INFO"
-_RANK_FILE = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
+_RANK_FILE = re.compile(r"shard-(?P<rank>\d+)-model-(?P<number>\d+)-of-(?P<count>\d+)\.safetensors")
 
 
 def is_rank_file(name: str) -> bool:
@@ -53,10 +53,7 @@ def check_whole(index: Location, files: Sequence[Contents], total_size: object) 
 
 def read(location: Location, names: Sequence[str]) -> Checkpoint:
     """Put each tensor together from the ranks' files."""
-    ranks = {int(name.split("-")[1]) for name in names}
-    missing = set(range(1, len(ranks) + 1)) - ranks
-    if missing:
-        raise Unfinished(location, f"the files of shard-{min(missing):05} are missing")
+    notes = _check_names(location, names)
     folder = CheckpointFolder(location)
     shards: dict[str, list[tuple[Shape, Any]]] = {}
     for name in names:
@@ -67,11 +64,39 @@ def read(location: Location, names: Sequence[str]) -> Checkpoint:
                 shards.setdefault(key, []).append((starts[key], tensor))
     with parsing(location):
         tree = {key: _assembled(key, parts) for key, parts in shards.items()}
-    note = (
+    return Checkpoint(location, NAME, tree, stored_tensors(tree), files=folder.used, notes=notes)
+
+
+def _check_names(location: Location, names: Sequence[str]) -> tuple[str, ...]:
+    """Raise unless the files can be all those of one save. Returns warnings of what their names leave open."""
+    matches = list(filter(None, map(_RANK_FILE.fullmatch, names)))
+    by_count = {int(match["count"]): match[0] for match in matches}
+    if len(by_count) > 1:
+        raise BridgeError(
+            f"{location} holds the files of several saves, such as {listed(list(by_count.values()))}. Remove those of "
+            "the older ones."
+        )
+    present = {(int(match["rank"]), int(match["number"])) for match in matches}
+    ranks = {rank for rank, _ in present}
+    missing = set(range(1, len(ranks) + 1)) - ranks
+    if missing:
+        raise Unfinished(location, f"the files of shard-{min(missing):05} are missing")
+
+    notes = [
         f"{location} holds the shards of {counted(len(ranks), 'rank')}, and records neither how many ranks saved nor "
         "the whole shapes. If the last ranks' files are lost, the tensors are cut short: check the number."
-    )
-    return Checkpoint(location, NAME, tree, stored_tensors(tree), files=folder.used, notes=(note,))
+    ]
+    (count,) = by_count
+    expected = ((rank, number) for rank in sorted(ranks) for number in range(1, count + 1))
+    absent = next((pair for pair in expected if pair not in present), None)
+    if absent:
+        rank, number = absent
+        notes.append(
+            f"{location} has {len(present):,} of {len(ranks) * count:,} possible files, and no "
+            f"shard-{rank:05}-model-{number:05}-of-{count:05}.safetensors. A rank writes no file that it has nothing "
+            "for. But if one is lost, tensors are missing or cut short: check them against the model."
+        )
+    return tuple(notes)
 
 
 def chunk_starts(metadata: dict[str, str], where: object) -> dict[str, Shape]:
