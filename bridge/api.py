@@ -79,6 +79,8 @@ def open(
     """
     if not is_path(source):
         raise InvalidType(f"open takes a checkpoint's path, not {type(source).__name__}.")
+    if adapter is not None and not is_path(adapter):
+        raise InvalidType(f"adapter is the path of an adapter's folder, not {type(adapter).__name__}.")
     source = anchored(source)
     reading = Reading(whole, dequantize, None if adapter is None else anchored(adapter))
     checkpoint = open_checkpoint(source, reading)

@@ -14,6 +14,7 @@ from bridge.planning.clock import MODEL
 from bridge.planning.sections import Framework
 from bridge.planning.selection import Selection
 from bridge.rules.rule_lists import collect, from_data, sections_of
+from bridge.trainers.peft.trainer import brings_config
 
 
 def open_ends(
@@ -32,6 +33,8 @@ def open_ends(
     reading = replace(options.reading, param_names=param_names)
     source = open_source(given, ranks, selection=selection, reading=reading)
     template = None if like is None else open_source(like, ranks, "like", reading=reading_beside(source, reading))
+    if template and template.checkpoint and not options.subtree and brings_config(source.tree, template.checkpoint):
+        ranks.run_checked(template.reopen_whole)  # or else the weights would get like's scale
     wants_whole_shape = reading.whole if template is None else template.run is not None
     if source.checkpoint and wants_whole_shape and not source.is_part_of_run:
         source.tree = in_whole_shape(source.checkpoint)

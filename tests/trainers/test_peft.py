@@ -117,3 +117,20 @@ def test_what_peft_would_misread_is_not_written(tmp_path):
     other_rank = {**like, "adapter_config": {**like["adapter_config"], "r": 4}}
     assert "the rank 4" in refusal(bridge.convert, other_rank, tmp_path / "out", like=like)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_source_with_a_config_makes_a_plain_like_whole(tmp_path):
+    other = shutil.copytree(PLAIN, tmp_path / "other")
+    (other / FILES[0]).write_text(json.dumps(config_in(PLAIN) | {"lora_alpha": 1.5}))
+    bridge.convert(bridge.open(other, whole=True), tmp_path / "jax")
+    assert not bridge.convert(tmp_path / "jax", tmp_path / "out", like=PLAIN).notes
+    assert_same_adapter(tmp_path / "out", other)
+    assert bridge.verify(tmp_path / "jax", tmp_path / "out", like=PLAIN).ok
+
+
+def test_a_config_of_another_rank_gives_no_scale(tmp_path):
+    other = shutil.copytree(PLAIN, tmp_path / "other")
+    (other / FILES[0]).write_text(json.dumps(config_in(PLAIN) | {"r": 4}))
+    assert "scale is not known" in with_warnings(bridge.open, other)[1]
+    assert "the rank 4" in refusal(bridge.to_jax, bridge.open(other, whole=True))
+    assert "model" in bridge.to_jax(bridge.open(other, whole=True), exclude="lora_scale")

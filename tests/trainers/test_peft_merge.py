@@ -172,8 +172,9 @@ def test_a_head_with_values_of_its_own_is_not_taken_for_tied(tmp_path):
 def test_a_tie_to_an_unknown_head_is_refused(tmp_path):
     base = shutil.copytree(base_of("tied"), tmp_path / "base")
     config = json.loads((base / "config.json").read_text())
-    (base / "config.json").write_text(json.dumps(config | {"is_encoder_decoder": True}))
-    assert "whose name is not known" in refusal(bridge.open, base, adapter=DATA / "tied-embedding")
+    (base / "config.json").write_text(json.dumps(config | {"is_encoder_decoder": True, "auto_map": {}}))
+    message = refusal(bridge.open, base, adapter=DATA / "tied-embedding")
+    assert "whose name is not known" in message and "auto_map" in message
 
 
 def test_bases_that_leave_the_place_open_are_refused(tmp_path):
@@ -245,6 +246,43 @@ def test_each_tensor_must_find_its_place(key, value, words, tmp_path):
 
 def test_a_rank_that_is_not_the_configs_is_refused(tmp_path):
     assert "its rank is 3" in refusal(bridge.open, LLAMA, adapter=changed(tmp_path / "a", r=4))
+
+
+@pytest.mark.parametrize(
+    "fields, words",
+    [
+        ({"target_modules": ["v_proj"]}, "down_proj"),
+        ({"target_modules": ".*[.]v_proj"}, "down_proj"),
+        ({"exclude_modules": ["q_proj"]}, "q_proj"),
+        ({"target_modules": ["q_proj"], "layers_to_transform": 0}, "does not target"),
+        ({"modules_to_save": ["norm", "score"]}, "has norm in modules_to_save"),
+    ],
+    ids=str,
+)
+def test_a_config_that_names_other_modules_than_the_file_has_warns(fields, words, tmp_path):
+    assert words in with_warnings(bridge.open, LLAMA, adapter=changed(tmp_path / "a", **fields))[1]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_peft_saved_gets_no_such_warning(case):
+    assert "adapter_config.json" not in with_warnings(bridge.open, base_of(case), adapter=DATA / case)[1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_as_windows_saves_them(encoding, tmp_path):
+    base, adapter = shutil.copytree(LLAMA, tmp_path / "base"), changed(tmp_path / "adapter")
+    for config in (base / "config.json", adapter / "adapter_config.json"):
+        config.write_text(config.read_text(), encoding, newline="\r\n")
+    torch.testing.assert_close(bridge.to_torch(bridge.open(base, adapter=adapter)), merged("plain"))
+
+
+def test_an_adapter_is_given_by_its_path():
+    assert "path of an adapter" in refusal(bridge.open, LLAMA, adapter=bridge.open(DATA / "plain"))
+
+
+def test_a_chat_template_that_only_the_adapter_has_is_named(tmp_path):
+    (changed(tmp_path / "a") / "chat_template.jinja").write_text("{{ messages }}")
+    assert "chat_template.jinja" in with_warnings(bridge.open, LLAMA, adapter=tmp_path / "a")[1]
 
 
 def test_the_adapters_folder_is_accounted_for_and_safe(tmp_path):

@@ -5,6 +5,7 @@ from typing import Any
 
 from bridge.core.tensor import LazyTensor
 from bridge.formats.companions import sections
+from bridge.trainers.peft.loaded_names import LoadedNames
 from bridge.trainers.peft.naming import naming_for
 
 HEAD = "lm_head.weight"
@@ -30,22 +31,40 @@ class BaseModel:
         config: Its config.json, which may be empty.
         weights: Its entries by the model's names. A tied head that the file leaves out is there too.
         embedding: The name of the input embedding that the config ties to HEAD, if that pair is known.
+        ties: The names of each parameter that the config gives several.
         may_hide_tie: Whether the config ties a pair whose names are not known.
     """
 
-    def __init__(self, entries: Mapping[str, Any], config: dict[str, Any], names: Collection[str], task: Any) -> None:
-        """`entries` are the checkpoint's, `names` are those that the adapter asks for, and `task` is its task_type."""
+    def __init__(
+        self,
+        entries: Mapping[str, Any],
+        config: dict[str, Any],
+        names: Collection[str],
+        task: Any,
+        loaded: LoadedNames | None = None,
+    ) -> None:
+        """Match the checkpoint's `entries` to the `names` that an adapter with this task_type asks for.
+
+        `loaded` is what transformers makes of the entries, if it was asked.
+        """
         self.config = config
         self._entries = entries
-        self._naming = naming = naming_for(entries, names)
-        self.weights = {naming.name(key): leaf for key, leaf in entries.items() if key.startswith(naming.section)}
+        self._keys = loaded.keys if loaded else {}
+        named = _as_loaded(entries, loaded) if loaded else entries
+        self._naming = naming = naming_for(named, names)
+        self.weights = {naming.name(key): leaf for key, leaf in named.items() if key.startswith(naming.section)}
+        self.ties: list[list[str]] = []
+        for keys in loaded.ties if loaded else ():
+            self._add_tie([naming.name(key) for key in keys if key.startswith(naming.section)])
 
         is_tied = bool(config) and self.setting(TIE) is not False and task not in _HEADLESS_TASKS
         self.embedding = self._embedding() if is_tied else None
-        self.may_hide_tie = is_tied and self.embedding is None
+        self.may_hide_tie = is_tied and self.embedding is None and loaded is None
         if self.embedding:
-            embedding = self.weights[self.embedding]
-            if not _may_be_one(embedding, self.weights.setdefault(HEAD, embedding)):
+            self.weights.setdefault(HEAD, self.weights[self.embedding])
+            if HEAD not in self._tie_of(self.embedding):
+                self._add_tie([self.embedding, HEAD])
+            if HEAD not in self._tie_of(self.embedding):
                 self.embedding = None
 
     def setting(self, field: str) -> Any:
@@ -54,7 +73,8 @@ class BaseModel:
 
     def key(self, name: str) -> str:
         """What the checkpoint calls a weight."""
-        return self._naming.key(name)
+        key = self._naming.key(name)
+        return self._keys.get(key, key)
 
     def stores(self, name: str) -> bool:
         """Whether the checkpoint has a weight of this name."""
@@ -69,9 +89,7 @@ class BaseModel:
         """The names of the one parameter that has this name. That is among them."""
         weight = self.weights[name]
         names = [other for other, leaf in self.weights.items() if leaf is weight]
-        if self.embedding and name in (self.embedding, HEAD):
-            names += [self.embedding, HEAD]
-        return list(dict.fromkeys(names))
+        return list(dict.fromkeys([*names, *self._tie_of(name)]))
 
     def has_vocabulary_rows(self, name: str) -> bool:
         """Whether it is a matrix of the base with a row for each token."""
@@ -84,12 +102,30 @@ class BaseModel:
         """Whether a weight's rows may be for tokens or for labels: it is in no numbered layer."""
         return not any(step.isdigit() for step in name.split("."))
 
+    def _add_tie(self, names: list[str]) -> None:
+        alike = [name for name in names if _may_be_one(self.weights[names[0]], self.weights[name])]
+        if len(alike) > 1:
+            self.ties.append(alike)
+
+    def _tie_of(self, name: str) -> list[str]:
+        return next((names for names in self.ties if name in names), [])
+
     def _embedding(self) -> str | None:
         kinds = self.config.get("architectures") or ()
         if self.config.get("is_encoder_decoder") or not all(kind.endswith(_LANGUAGE_MODELS) for kind in kinds):
             return None
         names = [_OPT_EMBEDDING] if self.config.get("model_type") == "opt" else _EMBEDDINGS
         return next((name for name in names if name in self.weights), None)
+
+
+def _as_loaded(entries: Mapping[str, Any], loaded: LoadedNames) -> dict[str, Any]:
+    """The entries by the model's names, with the tied weights that the file leaves out."""
+    names = {key: name for name, key in loaded.keys.items()}
+    named = {names.get(key, key): leaf for key, leaf in entries.items()}
+    for first, *others in loaded.ties:
+        for name in others:
+            named.setdefault(name, named[first])
+    return named
 
 
 def _may_be_one(first: Any, second: Any) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bridge.core.errors import BridgeError
+from bridge.core.tensor import LazyTensor
+from bridge.core.values import Refused
 
 PREFIX = "base_model.model."  # what PEFT puts before the base model's own names
 _FACTOR_A = re.compile(r"(.+)\.(?:lora_A\.weight|lora_embedding_A)")
@@ -47,13 +49,26 @@ class AdapterConfig:
             raise BridgeError(f"{self.where} gives {module} the alpha {alpha!r}. Correct lora_alpha or alpha_pattern.")
         return alpha / self._divisor(module)
 
-    def scales(self, keys: Iterable[str]) -> dict[str, float]:
-        """The scale of each module that has factors among these keys. There are none where they cannot be known."""
+    def scales(self, weights: Mapping[str, Any]) -> dict[str, float | Refused]:
+        """The scale of each module that has factors among these weights. There are none where they cannot be known."""
         if not self.is_lora:
             return {}
         if self.values.get("target_parameters") and (self._ranks or self._alphas):
             return {}  # the patterns match the parameters' names, which the keys do not have
-        return {module: self.scale(module) for module in first_factors(keys)}
+        scales: dict[str, float | Refused] = {}
+        for module, key in first_factors(weights).items():
+            if self.has_other_rank(module, weights[key]):
+                fault = f"its factor A is {weights[key]!r}, and {self.where} gives it the rank {self.rank(module)}"
+                scales[module] = Refused(f"is not known, since {fault}. Correct r or rank_pattern there")
+            else:
+                scales[module] = self.scale(module)
+        return scales
+
+    def has_other_rank(self, module: str, factor: Any) -> bool:
+        """Whether a module's factor A shows that the config is not the one that it was trained with."""
+        if self.values.get("target_parameters"):  # there, the experts' factors are stacked
+            return False
+        return isinstance(factor, LazyTensor) and factor.shape[:1] != (self.rank(module),)
 
     def token_indices(self, module: str) -> list[Any]:
         """The rows of an embedding that `trainable_token_indices` trains."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from bridge.core.errors import BridgeError, Problems, Unfinished
 from bridge.core.tensor import LazyTensor
+from bridge.core.values import Refused
 from bridge.formats import pretrained
 from bridge.formats.safetensors.writer import SafetensorsWriter
 from bridge.planning.clock import MODEL
@@ -68,7 +69,8 @@ def adapter_parts(tree: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str,
     weights = tree[MODEL]
     config = AdapterConfig(tree[CONFIG], f"the state's {CONFIG}")
     _check_factors(weights, config)
-    config = _with_changed_scales(config, tree.get(SCALE, {}), like.get(SCALE, {}))
+    old = {module: scale for module, scale in like.get(SCALE, {}).items() if not isinstance(scale, Refused)}
+    config = _with_changed_scales(config, tree.get(SCALE, {}), old)
     try:
         text = json.dumps(config.values, indent=2)  # not sorted, since the first pattern that matches wins
     except TypeError as error:
@@ -87,11 +89,9 @@ def _check_factors(weights: Mapping[str, Any], config: AdapterConfig) -> None:
                 partner = key.removesuffix(ending.format(own)) + ending.format(other)
                 if key.endswith(ending.format(own)) and partner not in weights:
                     problems.add(partner, "it is left out, and the module's other factor is not.")
-    if not config.values.get("target_parameters"):  # there, the experts' factors are stacked
-        for module, key in first_factors(weights).items():
-            factor, rank = weights[key], config.rank(module)
-            if isinstance(factor, LazyTensor) and factor.shape[:1] != (rank,):
-                problems.add(key, f"it is {factor!r}, and {config.where} gives it the rank {rank}.")
+    for module, key in first_factors(weights).items():
+        if config.has_other_rank(module, weights[key]):
+            problems.add(key, f"it is {weights[key]!r}, and {config.where} gives it the rank {config.rank(module)}.")
     problems.raise_any()
 
 

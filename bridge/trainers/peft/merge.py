@@ -14,13 +14,16 @@ from bridge.formats.companions import Companions, edited, json_object, sections
 from bridge.planning.clock import MODEL
 from bridge.planning.scales import scales_among
 from bridge.storage.store import Location
-from bridge.trainers.peft.base_model import HEAD, TIE, BaseModel
+from bridge.trainers.hugging_face.architecture import Unknown
+from bridge.trainers.peft.base_model import TIE, BaseModel
 from bridge.trainers.peft.config import AdapterConfig
+from bridge.trainers.peft.coverage import coverage_notes
 from bridge.trainers.peft.folder import CONFIG, CONFIG_FILE, has_adapter, read_adapter
+from bridge.trainers.peft.loaded_names import loaded_names
 from bridge.trainers.peft.mergeable import check_mergeable
 from bridge.trainers.peft.merger import Merger
 from bridge.trainers.peft.trainer import Peft
-from bridge.trainers.peft.updates import updates_of
+from bridge.trainers.peft.updates import TASK_HEADS, Update, updates_of
 from bridge.trainers.revision import companions_of, revised, weights_of
 from bridge.trainers.run_files import RunFiles
 
@@ -56,20 +59,19 @@ def merged(checkpoint: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     if not updates:
         problems.add(str(adapter.location), "it has no weights.")
     problems.raise_any(outcome)
-    base = BaseModel(entries, json_object(companions), updates, config.values.get("task_type"))
+    base, doubt = _base_for(updates, config, entries, json_object(companions))
     weights = Merger(base, updates, config, problems).weights()
-    problems.raise_any(outcome)
+    problems.raise_any(outcome + doubt)
 
-    notes = list(adapter.notes)
-    if _parts_tie(base, weights):
-        weights.setdefault(HEAD, base.weights[HEAD])
-        companions = _with_setting(companions, TIE, False)
-        notes.append(
-            f"The adapter does not treat {base.embedding} and {HEAD} as one, so they are no longer tied, and {TIE} is "
-            "false in the config. That computes what the adapter does, where PEFT's merge_and_unload may not."
-        )
-    elif base.embedding and not base.stores(HEAD):
-        weights.pop(HEAD, None)
+    notes = [*adapter.notes, *coverage_notes(updates, config, base)]
+    for names in base.ties:
+        if len({weights.get(name) for name in names}) == 1:
+            weights = {name: weight for name, weight in weights.items() if name not in names or base.stores(name)}
+            continue
+        weights |= {name: base.weights[name] for name in names if name not in weights}
+        notes.append(_parted_note(names, base))
+        if base.embedding in names:
+            companions = _with_setting(companions, TIE, False)
     notes += _new_weights_notes(base, weights)
     companions, tokenizer_notes = _with_vocabulary(companions, base, weights, adapter.folder)
 
@@ -87,8 +89,39 @@ def _check_not_quantised(entries: Mapping[str, Any], where: Location) -> None:
         )
 
 
-def _parts_tie(base: BaseModel, weights: Mapping[str, LazyTensor]) -> bool:
-    return base.embedding is not None and weights.get(base.embedding) is not weights.get(HEAD)
+def _base_for(
+    updates: Mapping[str, Update], config: AdapterConfig, entries: Mapping[str, Any], base_config: dict[str, Any]
+) -> tuple[BaseModel, str]:
+    """The base, and a sentence for an error if transformers was needed and could not tell its names.
+
+    Importing transformers takes seconds, so it is asked only if the file's keys leave something open.
+    """
+    task = config.values.get("task_type")
+    stored = BaseModel(entries, base_config, updates, task)
+    heads = TASK_HEADS.get(str(task), ())
+    is_placed = all(name in stored.weights or name.partition(".")[0] in heads for name in updates)
+    if is_placed and not (stored.may_hide_tie and any(map(stored.has_vocabulary_rows, updates))):
+        return stored, ""
+    try:
+        loaded = BaseModel(entries, base_config, updates, task, loaded_names(entries, base_config))
+    except Unknown as reason:
+        return stored, f" Names that the base gets only as it is loaded are not known, since {reason}."
+    # An adapter from before transformers renamed these weights has the file's names.
+    return max(loaded, stored, key=lambda base: len(updates.keys() & base.weights.keys())), ""
+
+
+def _parted_note(names: list[str], base: BaseModel) -> str:
+    *others, last = names
+    parted = f"The adapter does not treat {', '.join(others)} and {last} as one, so they are no longer tied"
+    if base.embedding in names:
+        return (
+            f"{parted}, and {TIE} is false in the config. That computes what the adapter does, where PEFT's "
+            "merge_and_unload may not."
+        )
+    return (
+        f"{parted}. The config still ties them, since in models such as T5, {TIE} changes more than the tie. "
+        "transformers 5 keeps apart weights that differ, but its older versions and other loaders may not."
+    )
 
 
 def _new_weights_notes(base: BaseModel, weights: Mapping[str, LazyTensor]) -> list[str]:
@@ -112,10 +145,14 @@ def _with_vocabulary(
     lengths = {weight.shape[0] for name, weight in weights.items() if base.has_vocabulary_rows(name)}
     lengths.discard(base.setting(_VOCABULARY))
     if not lengths:
-        own = {file.name: file for file in companions}
-        other = [file.name for file in tokenizer if file.open().crc() != own.get(file.name, file).open().crc()]
-        notes = [f"The base's tokenizer is kept, though the adapter has another {listed(other)}."] if other else []
-        return companions, notes
+        own = {file.name: file.open().crc() for file in companions if pretrained.is_tokenizer(file.name)}
+        other = [file.name for file in tokenizer if file.open().crc() != own.get(file.name)]
+        if not other:
+            return companions, []
+        return companions, [
+            f"The base's tokenizer is kept, though the adapter has another {listed(other)}. If it was trained with "
+            "other tokens or another chat template, copy its tokenizer to the output."
+        ]
 
     companions = _with_setting(companions, _VOCABULARY, max(lengths))
     if not tokenizer:

@@ -4,6 +4,7 @@ from bridge.core.errors import BridgeError, Problems
 from bridge.trainers.peft.config import AdapterConfig
 
 _USE_PEFT = "Merge it with PEFT."
+_UNKNOWN = f"it may change what the adapter does. {_USE_PEFT} If you know that it does not, remove it from the config."
 
 _APPLIED = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"}
 _APPLIED |= {"fan_in_fan_out", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "task_type"}
@@ -32,11 +33,13 @@ def check_mergeable(config: AdapterConfig) -> None:
     """Raise unless every field that is set is one whose effect is known, and is applied."""
     if not config.is_lora:
         method = config.values.get("peft_type")
+        if not method:
+            raise BridgeError(f'{config.where} has no peft_type. If the adapter is a LoRA, add "peft_type": "LORA".')
         raise BridgeError(f"{config.where} has the peft_type {method}, and only LORA can be merged. {_USE_PEFT}")
     problems = Problems()
     for field, value in config.values.items():
         if value and field not in _KNOWN:
-            problems.add(field, _REASONS.get(field, f"it may change what the adapter does. {_USE_PEFT}"))
+            problems.add(field, _REASONS.get(field, _UNKNOWN))
     start = str(config.values.get("init_lora_weights", True))
     if start.lower() not in _PLAIN_STARTS:
         problems.add(

@@ -57,10 +57,21 @@ class Merger:
         if isinstance(weight, LazyTensor):
             return self._hidden_tie_fault(name, update)
         if update.is_copy and base.is_new_head(name):
-            return ""
+            return self._other_head_fault(update)
         if update.addend is not None:
             return "the base's layer has no bias to add it to, so no merged weights equal the adapter."
         return f"the base has no {base.key(name)}.{nearest(base.key(name), map(base.key, base.weights))}"
+
+    def _other_head_fault(self, update: Update) -> str:
+        """A head for the vocabulary is not new if the base has one under another name, as GPT-NeoX's file does."""
+        base = self._base
+        assert update.value is not None
+        matrices = [base.weights[name] for name in base.weights if base.has_vocabulary_rows(name)]
+        if update.value.shape[:1] != (base.setting("vocab_size"),) or len(update.value.shape) != 2:
+            return ""
+        if len(set(matrices)) < 2 and not base.may_hide_tie:
+            return ""
+        return "the base may have this head under another name, or tied, and would go on using that. Merge with PEFT."
 
     def _hidden_tie_fault(self, name: str, update: Update) -> str:
         """The file may leave out a head that is tied to this embedding, and that must not change with it."""
@@ -73,7 +84,7 @@ class Merger:
             return ""
         return (
             "the base's config ties this weight to another, which the adapter does not change with it, and whose name "
-            f"is not known. Save the base with both, and with {TIE} false."
+            "is not known. Save the base with both, and with a config that does not tie them."
         )
 
     def _current(self, name: str) -> LazyTensor:
@@ -125,7 +136,9 @@ class Merger:
     def _keep_ensured_tie(self) -> None:
         """With `ensure_weight_tying`, the head shares the embedding's copy, and the adapter need not repeat that."""
         embedding = self._base.embedding
-        if not self._config.values.get("ensure_weight_tying") or embedding not in self._updates:
+        if not self._config.values.get("ensure_weight_tying") or not embedding or embedding not in self._updates:
+            return
+        if not embedding.endswith(".embed_tokens.weight"):  # PEFT knows it by this name, and ignores GPT-2's wte
             return
         if self._updates.get(HEAD, Update()).a is None and embedding in self._values:
             self._values[HEAD] = self._values[embedding]

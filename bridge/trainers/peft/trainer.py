@@ -8,6 +8,7 @@ from typing import Any
 
 from bridge.core.errors import BridgeError
 from bridge.core.text import listed
+from bridge.core.values import refusal_in
 from bridge.formats import safetensors
 from bridge.formats.base import WriteRequest
 from bridge.formats.checkpoint import Checkpoint
@@ -18,7 +19,15 @@ from bridge.storage.store import Location
 from bridge.trainers.base import Run, Trainer
 from bridge.trainers.parts import Part, PartsWriter
 from bridge.trainers.peft.config import AdapterConfig
-from bridge.trainers.peft.folder import CONFIG_FILE, ENTRIES, WEIGHT_FILES, adapter_parts, has_adapter, read_adapter
+from bridge.trainers.peft.folder import (
+    CONFIG,
+    CONFIG_FILE,
+    ENTRIES,
+    WEIGHT_FILES,
+    adapter_parts,
+    has_adapter,
+    read_adapter,
+)
 from bridge.trainers.run_files import RunFiles
 
 NAME = "peft"
@@ -54,6 +63,13 @@ def asks_for_adapter(request: WriteRequest) -> bool:
     return has_adapter(like.location) and not like.files.isdisjoint(WEIGHT_FILES)
 
 
+def brings_config(tree: Any, like: Checkpoint) -> bool:
+    """Whether a source has an adapter's config, and `like` is a folder with one that was not opened whole."""
+    if not (isinstance(tree, Mapping) and CONFIG in tree) or isinstance(like, Run):
+        return False
+    return Peft().recognises(like.location) and not like.files.isdisjoint(WEIGHT_FILES)
+
+
 def adapter_writer(request: WriteRequest) -> Writer:
     """The writer of such a folder. Its config is `like`'s, and its weights have the one name that PEFT opens."""
     parts = {WEIGHT_FILES[0]: partial(SafetensorsWriter, request.tree, sharded=False)}
@@ -69,10 +85,13 @@ def _layout(tree: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Part]
 
 def _scale_warning(weights: Checkpoint) -> list[str]:
     file = weights.folder / CONFIG_FILE
-    scales: dict[str, float] = {}
+    scales: dict[str, Any] = {}
     with suppress(BridgeError, OSError):  # the weights can be read without it
-        scales = AdapterConfig(read_json(file.open()), file).scales(map(str, weights.tree))
+        config = AdapterConfig(read_json(file.open()), file)
+        scales = config.scales({str(key): leaf for key, leaf in weights.tree.items()})
     if not scales:
         return []
+    if refusal := refusal_in(scales):
+        return [f"This LoRA's scale {refusal.reason}."]
     values = listed([f"{scale:g}" for scale in sorted(set(scales.values()))])
     return [f"This LoRA's scale is only in {file}, and is not in its weights: B @ A is to be multiplied by {values}."]

@@ -23,7 +23,11 @@ _ENDINGS = {
     ".token_adapter.trainable_tokens_delta": ("weight", "rows"),
 }
 # What PEFT adds to `modules_to_save` for a task. Its older versions leave these out of the config.
-_HEADS = {"SEQ_CLS": ("classifier", "score"), "TOKEN_CLS": ("classifier", "score"), "QUESTION_ANS": ("qa_outputs",)}
+TASK_HEADS = {
+    "SEQ_CLS": ("classifier", "score"),
+    "TOKEN_CLS": ("classifier", "score"),
+    "QUESTION_ANS": ("qa_outputs",),
+}
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
 # With bias="all" or a resized vocabulary, PEFT also saves a wrapper's own entries, which repeat others.
 _REPEATS = re.compile(r"\.(original_module|modules_to_save(\.default)?)(?=\.)")
@@ -96,7 +100,7 @@ def _place(key: str) -> tuple[str, str]:
 
 def _is_in_saved_module(name: str, config: AdapterConfig) -> bool:
     """PEFT copies each module whose name ends as one of `modules_to_save` does."""
-    heads = _HEADS.get(str(config.values.get("task_type")), ())
+    heads = TASK_HEADS.get(str(config.values.get("task_type")), ())
     return any(f"{module}." in name for module in (*heads, *(config.values.get("modules_to_save") or ())))
 
 
