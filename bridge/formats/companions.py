@@ -43,11 +43,13 @@ def json_object(companions: Iterable[Companion], name: str = CONFIG) -> dict[str
     file = next((file for file in companions if file.name == name), None)
     if file is None:
         return {}
-    with suppress(ValueError):
+    try:
         values = json.loads(file.open().take())
-        if isinstance(values, dict):
-            return values
-    raise BridgeError(f"{file.original} does not hold a JSON object. Correct it, or copy it again.")
+    except ValueError as error:
+        raise BridgeError(f"{file.original} is not valid JSON: {error}. Correct it, or copy it again.") from error
+    if not isinstance(values, dict):
+        raise BridgeError(f"{file.original} does not hold a JSON object. Correct it, or copy it again.")
+    return values
 
 
 def sections(config: dict[str, Any]) -> list[dict[str, Any]]:

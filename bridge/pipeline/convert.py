@@ -50,7 +50,7 @@ class Conversion:
         destination = Destination.of(self.destination, source, like, self.to, self.step, self.item)
         planned = plan_for(source, side_of(destination.format), like, options, written=True)
         planned.notes.extend(self._step_notes(planned.count, sections_of(options.rules).step_offset))
-        planned.notes.extend(destination.notes(planned, like))
+        planned.notes.extend(destination.notes(planned, source, like))
         writer = destination.writer(planned, source, like, Budget.of(self.max_memory), self.notes)
         return Prepared(
             conversion=self,

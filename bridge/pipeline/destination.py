@@ -15,7 +15,7 @@ from bridge.formats.base import WriteRequest
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.manifest import Manifest
 from bridge.formats.writer import Writer
-from bridge.pipeline.output_config import companions_for
+from bridge.pipeline.output_config import companions_for, config_notes
 from bridge.pipeline.overwrite import check_source_is_safe
 from bridge.pipeline.plan import one_of
 from bridge.pipeline.source import Source
@@ -106,12 +106,14 @@ class Destination:
             _check_apart(checkpoint, resolved, shown_as=location)
         return cls(resolved, format, None if step is None else item, run_for(like, format))
 
-    def notes(self, planned: Planned, like: Source | None) -> list[str]:
+    def notes(self, planned: Planned, source: Source, like: Source | None) -> list[str]:
         """Warnings of what the output will lack, and of what it holds unopened."""
         if self.run:
             misplaced = self.run.trainer.destination_warnings(self.run.location, planned.tree, self.location)
             return [*_run_notes(self.run), *misplaced]
         notes = [*self._manifest_notes(planned), *self._opaque_notes(planned)]
+        if self.format == safetensors.NAME and self.location.suffix.lower() != safetensors.SUFFIX:
+            notes += config_notes(planned, source, like)
         if like and like.run:
             notes.append(f"The output is a {self.format} checkpoint, and no folder that like's trainer resumes from.")
         return notes

@@ -11,7 +11,7 @@ from bridge.core.remedies import option
 from bridge.core.text import listed
 from bridge.formats import registry, safetensors, side_files
 from bridge.formats.checkpoint import Checkpoint
-from bridge.formats.companions import QUANTIZATION_FILES, says_quantized
+from bridge.formats.companions import CONFIG, QUANTIZATION_FILES, says_quantized
 from bridge.formats.manifest import Manifest
 from bridge.formats.writer import Footprint
 from bridge.pipeline.old_files import old_files
@@ -124,7 +124,7 @@ def _with_companions(destination: Path, deleted: set[str], footprint: Footprint)
     """A config or a tokenizer gives way to a new one only if we copied it there ourselves, and it is unchanged."""
     folder = on_disk(destination)
     copied: dict[str, int] = {}
-    if footprint.companions and Manifest.FILE in deleted:
+    if Manifest.FILE in deleted:
         with suppress(BridgeError):
             manifest = Manifest.parse((folder / Manifest.FILE).open().take(), folder)
             copied = manifest.notes.get(safetensors.COPIED, {})
@@ -143,6 +143,8 @@ def _with_companions(destination: Path, deleted: set[str], footprint: Footprint)
             notes.append(f"{old} stays as it is, and differs from {new.original}. Copy that over it if it should not.")
         else:
             notes.append(f"{old} stays as it is, and may not be true of the new weights. Remove it, and convert again.")
+    if not footprint.companions and CONFIG in copied and (folder / CONFIG).is_file():
+        notes.append(f"{folder / CONFIG} was written for the old weights. It stays, and may not fit the new ones.")
     for name in _stale_quantization_files(folder, footprint):
         if (folder / name).open().crc() == copied.get(name):
             outdated.add(name)

@@ -11,6 +11,7 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.tree import dotted, flatten
 from bridge.formats import registry
 from bridge.pipeline.checkpoints import whole_remedy
+from bridge.pipeline.opening_advice import opening_advice
 from bridge.pipeline.reading import AS_STORED, Reading
 from bridge.pipeline.source import Source
 from bridge.planning import undo
@@ -109,6 +110,8 @@ def plan_for(source: Source, side: str, like: Source | None, options: Options, *
     except BridgeError as error:
         if not _needs_whole(source, like, options.request()):
             _add_whole_remedy(error, like)
+            if isinstance(error, InvalidValue):
+                error.args += tuple(opening_advice(str(error), source, like, options.request()))
             raise
     source.reopen_whole()
     return _plan_for(source, side, like, options, written)

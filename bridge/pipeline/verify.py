@@ -16,6 +16,7 @@ from bridge.pipeline.audit import absent_chunk_notes, audit
 from bridge.pipeline.differences import Pairs, by_name, differences, pair_up
 from bridge.pipeline.ends import open_ends, reading_beside
 from bridge.pipeline.live_ranks import check_processes
+from bridge.pipeline.output_config import changed_copy_notes
 from bridge.pipeline.plan import Options, plan_for
 from bridge.pipeline.source import Source, is_path, open_source, ranks_for
 from bridge.pipeline.storable import storable, storable_plan
@@ -59,6 +60,8 @@ def run_verification(
         if other:
             other.release()
     subject = other or source
+    if subject.checkpoint:
+        findings.notes += changed_copy_notes(subject.checkpoint)
     return Report(
         ok=not findings.faults,
         source=source.label,

@@ -270,3 +270,44 @@ def test_renamed_weights_get_no_config(model, tmp_path):
     rules = [bridge.Rule("lm_head.weight", "head")]
     bridge.convert(bridge.open(model, dequantize=True), tmp_path / "out", to="safetensors", rules=rules, include="lm_*")
     assert not (tmp_path / "out/config.json").exists()
+
+
+def test_a_whole_state_says_how_to_get_the_models_folder(model, tmp_path):
+    source = bridge.open(model, dequantize=True, whole=True)
+    assert "subtree='model'" in "".join(bridge.convert(source, tmp_path / "whole", to="safetensors").notes)
+    assert not (tmp_path / "whole/config.json").exists()
+    assert not bridge.convert(source, tmp_path / "out", to="safetensors", subtree="model").notes
+    assert "quantization_config" not in config_in(tmp_path / "out")
+
+    rules = bridge.preset("hf-llama-maxtext", rope="default")
+    assert "subtree='model'" in refusal(bridge.plan, source, rules=rules)
+    bridge.plan(source, rules=rules, subtree="model", exclude="*.bias")
+
+
+def test_scales_with_no_place_point_to_dequantize(model, tmp_path):
+    rules = bridge.preset("hf-llama-maxtext", rope="default")
+    assert "MXFP4, use bridge.open(..., dequantize=True)" in refusal(bridge.plan, model, rules=rules)
+    assert "like is quantised" in refusal(bridge.plan, bridge.open(model, dequantize=True), like=model)
+
+
+def test_code_that_the_config_names_is_not_left_in_silence(model, tmp_path):
+    (model / "modeling_own.py").write_text("pass")
+    (model / "config.json").write_text(json.dumps(config_in(model) | {"auto_map": {"AutoModel": "modeling_own.Own"}}))
+    report = bridge.convert(bridge.open(model, dequantize=True), tmp_path / "out", to="safetensors")
+    assert "modeling_own.py" in "".join(report.notes)
+
+
+def test_a_config_that_is_no_longer_the_outputs_is_named(model, tmp_path):
+    source, out = bridge.open(model, dequantize=True), tmp_path / "out"
+    bridge.convert(source, out, to="safetensors")
+    assert not bridge.verify(source, out).notes
+    shutil.copy(model / "config.json", out)
+    (out / "tokenizer.json").unlink()
+    for report in (bridge.verify(out), bridge.verify(source, out)):
+        assert report.ok and "config.json, tokenizer.json" in "".join(report.notes)
+    assert "written for the old weights" in "".join(bridge.convert(model, out, to="safetensors", overwrite=True).notes)
+
+
+def test_a_config_with_trailing_text_is_refused_with_its_line(model):
+    (model / "config.json").write_text(f"{json.dumps(config_in(model))}\n// edited")
+    assert "line 2" in refusal(dequantized, model)
