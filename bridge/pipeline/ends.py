@@ -33,12 +33,18 @@ def open_ends(
     reading = replace(options.reading, param_names=param_names)
     source = open_source(given, ranks, selection=selection, reading=reading)
     template = None if like is None else open_source(like, ranks, "like", reading=reading_beside(source, reading))
-    if template and template.checkpoint and not options.subtree and brings_config(source.tree, template.checkpoint):
-        ranks.run_checked(template.reopen_whole)  # or else the weights would get like's scale
+    if template:
+        open_adapter_whole(template, source, options, ranks)
     wants_whole_shape = reading.whole if template is None else template.run is not None
     if source.checkpoint and wants_whole_shape and not source.is_part_of_run:
         source.tree = in_whole_shape(source.checkpoint)
     return source, template
+
+
+def open_adapter_whole(folder: Source, source: Source, options: Options, ranks: Ranks) -> None:
+    """Read the config of a `like` or an output too, if the source has an adapter's. That holds the weights' scale."""
+    if folder.checkpoint and not options.subtree and brings_config(source.tree, folder.checkpoint):
+        ranks.run_checked(folder.reopen_whole)
 
 
 def reading_beside(source: Source, reading: Reading) -> Reading:

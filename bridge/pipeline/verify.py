@@ -14,7 +14,7 @@ from bridge.core.values import Refused, raise_faults
 from bridge.formats.checkpoint import Checkpoint
 from bridge.pipeline.audit import absent_chunk_notes, audit
 from bridge.pipeline.differences import Pairs, by_name, differences, pair_up
-from bridge.pipeline.ends import open_ends, reading_beside
+from bridge.pipeline.ends import open_adapter_whole, open_ends, reading_beside
 from bridge.pipeline.live_ranks import check_processes
 from bridge.pipeline.output_config import changed_copy_notes
 from bridge.pipeline.plan import Options, plan_for
@@ -50,6 +50,7 @@ def run_verification(
     try:
         if converted is not None:
             other = _open_converted(converted, source, template, ranks)
+            open_adapter_whole(other, source, options, ranks)
             findings = _check_conversion(source, other, template, options, ranks, progress)
         elif source.checkpoint:
             findings = _check_stored(replace(source.checkpoint, tree=source.tree), options.selection, progress)

@@ -126,6 +126,8 @@ def test_a_source_with_a_config_makes_a_plain_like_whole(tmp_path):
     assert not bridge.convert(tmp_path / "jax", tmp_path / "out", like=PLAIN).notes
     assert_same_adapter(tmp_path / "out", other)
     assert bridge.verify(tmp_path / "jax", tmp_path / "out", like=PLAIN).ok
+    assert bridge.verify(tmp_path / "jax", tmp_path / "out").ok
+    assert not bridge.verify(tmp_path / "jax", PLAIN).ok
 
 
 def test_a_config_of_another_rank_gives_no_scale(tmp_path):
