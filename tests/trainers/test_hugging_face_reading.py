@@ -257,3 +257,9 @@ def test_the_loss_of_all_random_states_is_told(tmp_path):
     for file in folder.glob("rng_state*"):
         file.unlink()
     assert "lacks the random states" in with_warnings(bridge.open, folder, whole=True)[1]
+
+
+def test_names_that_the_stored_weights_lack_are_explained(tmp_path):
+    folder = hf.copy_of("trainer-mixtral", tmp_path)
+    hf.edit(folder / "config.json", lambda config: config.update(auto_map={"AutoModel": "own.Model"}))
+    assert "are as stored" in refusal(bridge.to_torch, hf.whole(folder), rules=hf.naming("trainer-mixtral"))

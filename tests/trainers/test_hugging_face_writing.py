@@ -275,3 +275,23 @@ def test_no_folder_of_mixed_steps_is_written(tmp_path):
     assert "at step 5" in refusal(bridge.convert, state, tmp_path / "out", like=run)
     bridge.convert(state, tmp_path / "out", like=run, exclude=["scheduler", "trainer_state"])
     assert hf.whole(tmp_path / "out")["trainer_state"]["global_step"] == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "head"), [("trainer-fsdp-full", "lm_head.weight"), ("accelerate-fsdp", "head.weight")]
+)
+def test_fsdps_stale_copy_of_a_tied_weight_is_refused(name, head, tmp_path):
+    like, state = hf.whole(hf.run(name)), later(name, 1)
+    (embedding,) = (key for key in state["model"] if "embed" in key)
+    state["model"][embedding] = state["model"][embedding] + 1
+    assert "Add a Tie" in refusal(bridge.convert, state, tmp_path / "out", like=like)
+    state["model"][head] = state["model"][embedding].clone()
+    bridge.convert(state, tmp_path / "out", like=like)
+
+
+def test_a_frozen_weight_that_differs_anywhere_is_not_taken_for_tied(monkeypatch, tmp_path):
+    monkeypatch.setattr("bridge.trainers.hugging_face.fsdp_ties._SAMPLE", 4)
+    like, state = hf.copy_of("trainer-fsdp-full", tmp_path), later("trainer-fsdp-full", 1)
+    hf.edit(like / "pytorch_model_fsdp.bin", lambda weights: weights["lm_head.weight"][-1, -1].add_(1))
+    state["model"]["lm_head.weight"] += 1
+    bridge.convert(state, tmp_path / "out", like=hf.whole(like))

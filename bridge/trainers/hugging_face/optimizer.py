@@ -62,6 +62,9 @@ def add_optimizer(state: SavedState, name: str, given: Sequence[str], naming: Na
             optimizer = by_name(optimizer, _names(state, optimizer, given, naming), state.tree[MODEL], where)
         except Unknown as reason:
             state.notes.append(f"{where} is keyed by index, and its parameters are not named, since {reason}. {ASK}.")
+        except BridgeError as error:
+            error.args += tuple(state.notes)  # they say why the weights may not have the live model's names
+            raise
     state.add({OPTIMIZER: optimizer}, partial(_layout, name=name, like=optimizer, is_indexed=is_indexed), OPTIMIZER)
 
 

@@ -84,8 +84,7 @@ class Transformers(Trainer):
 
     def steps_in(self, tree: Any) -> int | None:
         """The scheduler's count, which leaves out the steps that were skipped, or else `global_step`."""
-        is_own = isinstance(tree, Mapping) and isinstance(tree.get(trainer_state.STATE), Mapping)
-        if not is_own or trainer_state.ARGUMENTS not in tree:
+        if not trainer_state.is_trainers(tree):
             return None
         scheduled = _scheduled_steps(tree)
         return trainer_state.global_step(tree) if scheduled is None else scheduled

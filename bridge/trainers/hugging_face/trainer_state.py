@@ -50,6 +50,12 @@ def processes_of(state: SavedState) -> int:
     return node if isinstance(node, int) else 0
 
 
+def is_trainers(tree: Any) -> bool:
+    """Whether this is a whole state of the Trainer's. No other has its log as text."""
+    values = tree.get(STATE) if isinstance(tree, Mapping) else None
+    return isinstance(values, Mapping) and isinstance(values.get(_HISTORY), str)
+
+
 def global_step(tree: Mapping[str, Any]) -> int | None:
     """How many steps the Trainer has made, those that the loss scaler skipped included."""
     return number(tree.get(STATE, {}).get(_STEP))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from bridge.core.elementwise import Agreeing, cast
@@ -12,6 +12,7 @@ from bridge.core.text import listed
 from bridge.formats.safetensors import INDEX
 from bridge.formats.safetensors.writer import SafetensorsWriter
 from bridge.planning.clock import MODEL
+from bridge.trainers.hugging_face.fsdp_ties import with_ties
 from bridge.trainers.hugging_face.saved_state import SavedState
 from bridge.trainers.parts import Part, dcp_part, torch_part
 
@@ -63,7 +64,12 @@ def add_weights(state: SavedState, name: str, model: Mapping[str, Any], stored: 
     state.format = checkpoint.format
     if stored is None:
         stored = checkpoint.stored if name in (SAFETENSORS, INDEX) else model
-    state.add({MODEL: model}, partial(_layout, name=name, like=model, stored=stored), MODEL)
+
+    @cache
+    def like() -> Mapping[str, Any]:
+        return with_ties(state.tree) if name in (FSDP_FILE, FSDP_FOLDER) else model
+
+    state.add({MODEL: model}, lambda tree: _layout(tree, name, like(), stored), MODEL)
 
 
 def add_second_copy(state: SavedState) -> None:

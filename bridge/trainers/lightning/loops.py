@@ -69,7 +69,7 @@ class Move:
     def scheduler_count(self, scheduler: Mapping[str, Any], name: str) -> int | None:
         """How often a scheduler will have stepped. Raises if it follows neither Lightning's steps nor its epochs."""
         count = schedulers.count_of(scheduler)
-        if count is None or _follows_a_metric(scheduler):
+        if count is None or schedulers.follows_a_metric(scheduler):
             return count
         if self._is_stepwise(scheduler):
             return count + self._more
@@ -91,7 +91,7 @@ class Move:
                 "ones, they are like's, and lack the steps since."
             )
         for scheduler in self._schedulers():
-            if _follows_a_metric(scheduler):
+            if schedulers.follows_a_metric(scheduler):
                 warnings.append("like's ReduceLROnPlateau stays as it is: it has seen no metric of the steps since.")
             elif schedulers.count_of(scheduler) == 0 and not self._is_stepwise(scheduler):
                 warnings.append("like's scheduler has not stepped yet, and is taken to step once in each epoch.")
@@ -157,7 +157,7 @@ class Move:
         for scheduler in self._schedulers():
             if self._is_stepwise(scheduler):
                 _shift(new, _SCHEDULER_STEPS, self._more, end.steps - start.steps)
-            elif not _follows_a_metric(scheduler):
+            elif not schedulers.follows_a_metric(scheduler):
                 epochs = end.finished_epochs - start.finished_epochs
                 _shift(new, _SCHEDULER_STEPS, epochs, int(end.is_last) - int(start.is_last))
 
@@ -184,7 +184,7 @@ class Move:
     def _is_stepwise(self, scheduler: Mapping[str, Any]) -> bool:
         """Lightning counts, and steps a scheduler for, a step that the loss scaler has skipped."""
         steps = self._start.earlier_steps + self._start.steps
-        return not _follows_a_metric(scheduler) and schedulers.count_of(scheduler) == steps
+        return not schedulers.follows_a_metric(scheduler) and schedulers.count_of(scheduler) == steps
 
     def _data_warnings(self) -> list[str]:
         start, end = self._start, self._end
@@ -204,10 +204,6 @@ class Move:
                 f"like is moved to batch {end.batches} of epoch {end.epoch}, if every epoch has {length[0]} batches."
             ]
         return []
-
-
-def _follows_a_metric(scheduler: Mapping[str, Any]) -> bool:
-    return "num_bad_epochs" in scheduler
 
 
 def _shift(counters: dict[KeyPath, Any], progress: KeyPath, total: int, current: int) -> None:
