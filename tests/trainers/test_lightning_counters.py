@@ -168,6 +168,15 @@ def test_sgd_takes_its_count_from_the_steps_and_not_from_the_epochs(tmp_path):
     assert saved["hyper_parameters"] == {"step": 30, "scheduler": {"last_epoch": -1}}
 
 
+def test_sgd_in_torchs_shape_moves_the_counters_to_its_global_step(tmp_path):
+    start, end = RUNS["epochs"][4], RUNS["epochs"][7]
+    like, source = sgd_run(start, tmp_path / "like.ckpt"), sgd_run(end, tmp_path / "source.ckpt")
+    bridge.convert(source, tmp_path / "out.ckpt", like=like, exclude="loops")
+    assert bridge.open(tmp_path / "out.ckpt", whole=True)["global_step"] == end["step"]
+    batches = torch.load(tmp_path / "out.ckpt")["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    assert batches == end["fit_loop"]["epoch_loop.batch_progress"]
+
+
 def test_a_scheduler_behind_the_global_step_is_named_where_no_trainer_is_known(tmp_path):
     run = sgd_run(RUNS["epochs"][4], tmp_path / "like.ckpt")
     source = {key: run[key] for key in ("model", "optim", "scheduler", "global_step")}

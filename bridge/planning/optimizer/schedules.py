@@ -55,6 +55,8 @@ def follow(context: PlanContext, template: TorchState) -> None:
     paths = [parameter.path("step") for parameter in template.parameters.values()]
     paths += [path for group in template.groups for path in group.paths.get("step", ())]
     steps = [step for path in paths if (step := number(values.get(path))) is not None]
+    if not steps and not template.steps():
+        steps = _trainers_steps(context)
     run = _TorchRun(context, template, _FROM_STEP)
     if not steps or max(steps) == run.step:
         return
@@ -63,6 +65,14 @@ def follow(context: PlanContext, template: TorchState) -> None:
     run.set_last_rates([rate for rate in rates if rate is not None])
     run.set_counters(count)
     run.set_schedulers(count)
+
+
+def _trainers_steps(context: PlanContext) -> list[int]:
+    """The trainer's own count, as the source has filled it in, for an optimizer that keeps none."""
+    assert context.target and context.request.clock
+    filled = {path[0]: value for path, value in context.builder.values.items() if len(path) == 1}
+    steps = context.request.clock.steps_in({**context.target.tree, **filled})
+    return [] if steps is None else [steps]
 
 
 def _check_injected_rates(template: TorchState, injected: Collection[float]) -> None:
