@@ -295,3 +295,12 @@ def test_a_frozen_weight_that_differs_anywhere_is_not_taken_for_tied(monkeypatch
     hf.edit(like / "pytorch_model_fsdp.bin", lambda weights: weights["lm_head.weight"][-1, -1].add_(1))
     state["model"]["lm_head.weight"] += 1
     bridge.convert(state, tmp_path / "out", like=hf.whole(like))
+
+
+@pytest.mark.parametrize("absent", ["custom_checkpoint_0.pkl", "scheduler.bin", "scaler.pt"])
+def test_accelerate_needs_none_of_what_is_optional(absent, tmp_path):
+    like = hf.copy_of("accelerate-ddp", tmp_path)
+    (like / absent).unlink()
+    rules = hf.naming("accelerate-ddp")
+    assert two_steps_in_optax(like, tmp_path / "out", rules) == 2
+    assert set(os.listdir(tmp_path / "out")) == set(os.listdir(like))

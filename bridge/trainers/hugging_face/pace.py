@@ -24,7 +24,7 @@ def schedulers_in(tree: Any) -> dict[str, Mapping[str, Any]]:
 def users_counters(tree: Any) -> dict[KeyPath, Any]:
     """The numbers called `step` or `global_step` in the custom checkpoints."""
     custom = flatten({key: entry for key, entry in tree.items() if str(key).startswith(_CUSTOM)})
-    return {path: number(leaf) for path, leaf in custom.items() if path[-1] in ("step", "global_step")}
+    return {path: number(leaf) for path, leaf in custom.items() if path and path[-1] in ("step", "global_step")}
 
 
 def steps_tried(tree: Any, step: int) -> range:
