@@ -114,7 +114,9 @@ def test_a_step_that_has_lost_all_its_partitions(tmp_path):
     folder = copied("zero1", tmp_path)
     for rank in range(3):
         partition(folder, rank).unlink()
-    assert "none of ZeRO's" in refusal(bridge.open, folder)
+    message = refusal(bridge.open, folder)
+    assert "none of ZeRO's" in message and "Name its mp_rank_00_model_states.pt" in message
+    assert "embed.weight" in bridge.open(folder / TAG / "mp_rank_00_model_states.pt")["module"]
     assert "none of ZeRO's" in with_warnings(bridge.to_torch, folder / TAG)[1]
 
 
@@ -281,3 +283,30 @@ def test_the_decay_of_deepspeeds_own_adams_is_known_or_asked_for():
     groups = bridge.to_torch(run("zero3-cpu-adam"))["optim"]["param_groups"]
     assert all(group["decoupled_weight_decay"] for group in groups)  # the config names AdamW
     assert "decoupled" in refusal(bridge.to_optax, run("zero2-fused-adam"), schedule=lambda _: 0.01)
+
+
+@pytest.mark.parametrize("name", ["zero3", "zero3-cpu-adam"])
+def test_a_layer_with_two_names_in_one_parent_is_tied_at_stage_3(name, tmp_path):
+    def add_names(saved):  # DeepSpeed leaves such a layer out of shared_params
+        module = saved["module"]
+        module.update({"again.bias": module["square.bias"].detach(), "same.bias": module["fixed.bias"].detach()})
+        module["idle"] = module["cube"].clone()
+
+    folder = copied(name, tmp_path)
+    edit(folder, "*/*model*", add_names)
+    assert "model.idle: it has no values" in refusal(bridge.to_torch, folder)
+    model = bridge.to_torch(folder, exclude="model.idle")["model"]
+    assert torch.equal(model["again.bias"], expected(name)["model.square.bias"])
+    assert torch.equal(model["same.bias"], expected(name)["model.fixed.bias"])
+
+
+def test_a_slot_that_no_parameter_of_a_universal_checkpoint_has_is_missed(tmp_path):
+    folder = copied("universal-zero3", tmp_path)
+    edit(folder, "*/zero/optimizer_state.pt", lambda saved: saved["param_groups"][0].update(amsgrad=True))
+    assert "has no max_exp_avg_sq.pt" in refusal(bridge.to_torch, folder)
+    assert "cube" in bridge.to_torch(folder, subtree="model")
+
+    folder = copied("universal-zero1", tmp_path)
+    for file in folder.glob("*/zero/*/exp_avg_sq.pt"):
+        file.unlink()
+    assert "has no exp_avg_sq.pt" in refusal(bridge.to_torch, folder)

@@ -173,3 +173,43 @@ def test_without_zero_the_one_file_is_written_as_it_was(name, tmp_path):
 
 def test_masters_that_have_no_names_are_not_written(tmp_path):
     assert "param_names" in refusal(write, run("zero0-bf16"), tmp_path / "out", "zero0-bf16")
+
+
+def test_a_scalar_parameter_gets_the_axis_that_stages_1_and_2_cut(tmp_path):
+    write(run("zero3"), tmp_path / "out", "zero3")
+    for key in ("fp32", "exp_avg", "exp_avg_sq"):
+        assert load(tmp_path / "out" / TAG / f"zero/gain/{key}.pt")["param"].shape == (1,)
+    assert bridge.open(tmp_path / "out")["model"]["gain"].shape == ()
+
+
+def test_a_group_that_leaves_a_rank_only_padding_is_warned_of(tmp_path):
+    _, warnings = with_warnings(write, run("zero2-sgd"), tmp_path / "odd", "zero2-sgd")
+    assert "Group 1 has 1 element, so the last of 3 ranks gets none" in warnings and "Group 0" not in warnings
+    assert "gets none" not in with_warnings(write, run("zero1"), tmp_path / "net", "zero1")[1]
+
+
+@pytest.mark.parametrize("overflowed", [0, 3])
+def test_counters_move_on_from_a_like_whose_optimizer_has_not_stepped(overflowed, tmp_path):
+    def unstepped(saved):
+        saved.update(global_steps=overflowed, skipped_steps=overflowed, global_samples=6 * overflowed, step=overflowed)
+        saved["lr_scheduler"].update(last_epoch=0, _step_count=1)
+
+    like = copied("zero3", tmp_path)
+    edit(like, "*/*model*", unstepped)
+    edit(like, "*/*optim*", lambda saved: saved["optimizer_state_dict"]["optimizer_state_dict"]["state"].clear())
+    _, warnings = with_warnings(bridge.convert, stepped("zero3", 1), tmp_path / "out", like=like, rules=RULES, lr=0.005)
+    back = bridge.to_torch(tmp_path / "out")
+    assert (back["global_steps"], back["client_state"]["step"]) == (overflowed + 4, overflowed + 4)
+    assert back["scheduler"]["last_epoch"] == 4
+    assert back["global_samples"] == (42 if overflowed else 0)
+    assert ("global_samples stays" in warnings) == (not overflowed)
+    assert "resume at stage 1 or 2" in warnings
+
+
+def test_an_output_with_a_stale_or_lost_file_is_refused(tmp_path):
+    write(run("zero3"), tmp_path / "old", "zero3")
+    write(stepped("zero3", 1), tmp_path / "new", "zero3", rules=RULES, lr=0.005)
+    shutil.copy(tmp_path / "old" / TAG / "zero/optimizer_state.pt", tmp_path / "new/global_step4_universal/zero")
+    assert "optimizer_state.pt is at another step" in refusal(bridge.open, tmp_path / "new")
+    (tmp_path / "old" / TAG / "mp_rank_00_model_states.pt").unlink()
+    assert ": mp_rank_00_model_states.pt is missing" in refusal(bridge.open, tmp_path / "old")

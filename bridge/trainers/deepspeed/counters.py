@@ -14,6 +14,14 @@ _CLIENT_COUNTERS = ("step", "global_step", "global_steps", "iteration")
 _LIGHTNINGS_SCHEDULERS = "lr_schedulers"
 
 
+def steps_in(tree: Any) -> int | None:
+    """How often the engine has stepped its optimizer, if `tree` has the engine's counters."""
+    if not isinstance(tree, Mapping):
+        return None
+    tried, skipped = number(tree.get("global_steps")), number(tree.get("skipped_steps"))
+    return None if tried is None or skipped is None else tried - skipped
+
+
 def counters_at(tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
     """Each counter moves by as many steps as the optimizer, so the steps that overflowed stay counted."""
     moved = count - step
@@ -40,6 +48,8 @@ def warnings_at(tree: Any, step: int, count: int) -> Sequence[str]:
     for key in ("data_sampler", "random_ltd"):
         if key in tree:
             warnings.append(f"like's {key} stays as it was at step {step}.")
+    if count != step and number(tree.get("global_steps")) == 0:
+        warnings.append("like has taken no step, so it does not show the size of a batch. Its global_samples stays.")
     return warnings
 
 

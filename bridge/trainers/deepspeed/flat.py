@@ -16,6 +16,11 @@ from bridge.storage.partitioned import Partitioned
 from bridge.storage.strided import StridedTensor
 
 
+def partition_length(elements: int, ranks: int) -> int:
+    """How much of a group each rank gets at stage 1 or 2, with the padding."""
+    return 2 * ceil_div(elements, 2 * ranks)
+
+
 class Flat:
     """One flat tensor, from each rank's partition of it. `where` and `what` name it in messages."""
 
@@ -32,7 +37,7 @@ class Flat:
         """Stages 1 and 2: the parameters lie end to end, each followed by its gap, and the whole is cut evenly."""
         ranks = len(self._stores)
         total = sum(map(math.prod, shapes.values())) + sum(gaps)
-        length = 2 * ceil_div(total, 2 * ranks)
+        length = partition_length(total, ranks)
         for rank, held in enumerate(self._lengths):
             needed = min(length, total - rank * length)  # the master weights are saved without the last padding
             if not needed <= held <= length:

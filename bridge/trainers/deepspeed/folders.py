@@ -94,7 +94,10 @@ def rank_partition(names: Iterable[str], where: Location) -> str:
     matches = [match for match in map(PARTITION.fullmatch, names) if match]
     patterns = {re.sub(r"pp_rank_\d+", "pp_rank_{rank}", match[0]) for match in matches}
     if not patterns:
-        raise Unfinished(where, "it has none of ZeRO's *_optim_states.pt, which hold the weights and the optimizer")
+        reason = "it has none of ZeRO's *_optim_states.pt, which hold the master weights and the optimizer"
+        if (where / MODEL_STATES).is_file():
+            reason += f". Name its {MODEL_STATES} for the weights in their training dtype, under the key module"
+        raise Unfinished(where, reason)
     if len(patterns) > 1:
         raise Damaged(where, "it has the partitions of two runs, of which one has the prefix bf16_")
     return patterns.pop()

@@ -1,6 +1,6 @@
 """A `model_states.pt`: the module in its training dtype, the parameters' names, the counters and the client's state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -47,6 +47,11 @@ class ModelStates:
         return [shapes_in(group) for group in self.entries["param_shapes"]]
 
     @cached_property
+    def trained(self) -> dict[str, Shape]:
+        """The shapes of the parameters in all the flat tensors."""
+        return {name: shape for group in self.flat_groups for name, shape in group.items()}
+
+    @cached_property
     def buffers(self) -> frozenset[str]:
         """The names in `module` that are not parameters."""
         return frozenset(self.entries.get("buffer_names") or ())
@@ -62,10 +67,14 @@ class ModelStates:
         recorded = dict(self.entries.get("shared_params") or {})
         # DeepSpeed finds ties by address, which all parameters with no elements share.
         owners = {name: owner for name, owner in recorded.items() if not self._is_truly_empty(name)}
-        trained = {self.module.get(name): name for group in self.flat_groups for name in group}
-        for name, leaf in self.module.items():  # releases before 0.9 record none
-            if isinstance(leaf, LazyTensor) and leaf.nbytes and trained.get(leaf, name) != name:
-                owners[name] = trained[leaf]
+        # It misses a layer that has two names in one parent, and releases before 0.9 record no ties at all. But
+        # a parameter has one storage under all its names, even where that is only a placeholder's.
+        saved = self.trained.keys() | self.frozen.keys()
+        for names in self._names_by_storage():
+            candidates = saved.intersection(names)
+            if len(candidates) == 1:
+                owner = candidates.pop()
+                owners |= {name: owner for name in names if name != owner}
         return owners
 
     @property
@@ -136,6 +145,13 @@ class ModelStates:
             **{key: tree.get(key) for key in _PROGRESS if key in self.entries or key in tree},
             **tree.get(CLIENT_STATE, {}),
         }
+
+    def _names_by_storage(self) -> Iterable[list[str]]:
+        names: dict[LazyTensor, list[str]] = {}
+        for name, leaf in self.module.items():
+            if isinstance(leaf, LazyTensor) and not self._is_truly_empty(name):
+                names.setdefault(leaf, []).append(name)
+        return names.values()
 
     def _is_truly_empty(self, name: str) -> bool:
         leaf = self.module.get(name)

@@ -139,5 +139,4 @@ def _loaded_names(contents: Contents) -> list[str]:
     states = contents.states
     if not _has_zero(states):
         return list(contents.model)
-    trained = [name for group in states.flat_groups for name in group]
-    return trained + [name for name in contents.model if name in states.buffers]
+    return list(states.trained) + [name for name in contents.model if name in states.buffers]

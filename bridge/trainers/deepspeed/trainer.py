@@ -51,6 +51,10 @@ class DeepSpeed(Trainer):
         run = files.run(self, torch_file.NAME, saved.tree, saved.parts, saved.notes, saved.is_alone)
         return replace(run, output_notes=tuple(saved.output_notes))
 
+    def steps_in(self, tree: Any) -> int | None:
+        """The engine's steps, less those that overflowed."""
+        return counters.steps_in(tree)
+
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """The engine's counters, those of its own schedulers, and the client's that stood at the step."""
         return counters.counters_at(tree, step, count)

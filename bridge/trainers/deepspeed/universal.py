@@ -1,13 +1,16 @@
 """Reads a universal checkpoint, which has a file for each parameter's master weight and for each of its slots."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bridge.core.box import Shape
-from bridge.core.errors import BridgeError, Damaged
+from bridge.core.errors import BridgeError, Damaged, Unfinished
 from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor
+from bridge.core.text import listed
+from bridge.core.values import Refused
+from bridge.optimizers.algorithms import identify
 from bridge.trainers.deepspeed import one_save
 from bridge.trainers.deepspeed.contents import Contents
 from bridge.trainers.deepspeed.flat import Flat
@@ -25,18 +28,19 @@ def read_universal(tag: Tag, states: ModelStates) -> Contents:
     """The step in this folder."""
     wrapper = tag.files.tree(tag.path(UNIVERSAL, OPTIMIZER_STATE))
     groups = named_groups(wrapper["param_groups"], states)
-    shapes = {name: shape for group in states.flat_groups for name, shape in group.items()}
-    masters = {name: _tensor(tag, name, MASTER, shape) for name, shape in shapes.items()}
+    masters = {name: _tensor(tag, name, MASTER, shape) for name, shape in states.trained.items()}
     if states.is_shuffled and not one_save.module_is_rounded(states, masters):
         raise BridgeError(
             f"The master weights in {tag.location} are not its model's: ds_to_universal scrambles a run that has "
             "round_robin_gradients. Convert the ZeRO checkpoint that it was made from."
         )
-    state = _state(tag, groups, shapes, wrapper)
-    optimizer = {"state": state, "param_groups": groups}
+    state = _state(tag, groups, states.trained, wrapper)
+    optimizer = _lost_slots(tag, groups, state) or {"state": state, "param_groups": groups}
 
     is_stage_3 = states.location.name != MODEL_STATES
     frozen: dict[str, Any] = {}
+    if is_stage_3 and _has_step_files(tag, masters):
+        raise Unfinished(tag.location, f"{MODEL_STATES} is missing")
     if is_stage_3:
         frozen, notes = read_frozen(tag, states, wrapper["partition_count"])
     else:
@@ -53,6 +57,11 @@ def read_universal(tag: Tag, states: ModelStates) -> Contents:
         beside=loss_scaling_in(wrapper),
         notes=notes,
     )
+
+
+def _has_step_files(tag: Tag, names: Iterable[str]) -> bool:
+    """Whether it has the steps where stages 1 and 2 look for them. ds_to_universal writes none for stage 3."""
+    return any(STEP in _slots_of(tag, name) for name in names)
 
 
 def _state(tag: Tag, groups: list[dict], shapes: Mapping[str, Shape], wrapper: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,7 +81,29 @@ def _state(tag: Tag, groups: list[dict], shapes: Mapping[str, Shape], wrapper: M
             slots |= {key: _tensor(tag, name, key, shapes[name]) for key in sorted(keys - {STEP})}
         if len({number(state[name].get(STEP)) for name in group["params"] if keys}) > 1:
             raise Damaged(tag.location, "the parameters of one group are at different steps")
+    steps = {number(slots.get(STEP)) for slots in state.values()}
+    if shared_step is not None and steps and number(shared_step) not in steps:
+        raise Damaged(tag.location, f"{UNIVERSAL}/{OPTIMIZER_STATE} is at another step than the parameters")
     return state
+
+
+def _lost_slots(tag: Tag, groups: list[dict], state: Mapping[str, Mapping[str, Any]]) -> Refused | None:
+    """A refusal if the groups' settings call for a slot that no parameter has a file for."""
+    for group in groups:
+        slots = next((state[name] for name in group["params"] if name in state), None)
+        if slots is None:
+            continue
+        try:
+            required = identify(group, slots).required(group)
+        except BridgeError:  # nothing tells which slots an unknown optimizer needs
+            continue
+        lost = [f"{key}.pt" for key in required if key not in slots]
+        if lost:
+            return Refused(
+                f"has no {listed(lost)} in {tag.location}. Either those files are lost, or ds_to_universal left them "
+                "out, since it takes only Adam's two moments. Convert the ZeRO checkpoint that it was made from"
+            )
+    return None
 
 
 def _slots_of(tag: Tag, name: str) -> set[str]:

@@ -4,6 +4,7 @@ Stages 1 and 2 read other files and keys than stage 3 does, so the checkpoint ha
 """
 
 import copy
+import math
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -13,11 +14,13 @@ import numpy as np
 from bridge.core.errors import BridgeError
 from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor, NumpyTensor, filled
-from bridge.core.text import folded_lines, listed
+from bridge.core.text import counted, folded_lines, listed
 from bridge.core.values import Pickled
+from bridge.core.views import UnitAxes
 from bridge.formats.codec import same_value
 from bridge.planning.clock import MODEL, OPTIMIZER
 from bridge.trainers.deepspeed.contents import Contents
+from bridge.trainers.deepspeed.flat import partition_length
 from bridge.trainers.deepspeed.folders import MODEL_STATES, UNIVERSAL, rank_model_states
 from bridge.trainers.deepspeed.optimizer import MOMENTS, STEP, loss_scaling_in
 from bridge.trainers.deepspeed.universal import MASTER, OPTIMIZER_STATE, TENSOR
@@ -56,6 +59,8 @@ def universal_notes(like: Contents) -> list[str]:
             f"DeepSpeed loads no frozen parameter from a universal checkpoint. {listed(folded_lines(frozen))} will be "
             f"as the training script makes them, though {MODEL_STATES} has their values."
         )
+    if not like.optimizer["state"]:
+        notes.append("If the optimizer has no state, as like's has none, resume at stage 1 or 2. Stage 3 needs some.")
     if any(slots.keys() != {STEP, *MOMENTS} for slots in like.optimizer["state"].values()):
         notes.append("Resume at stage 1 or 2. Stage 3 loads only Adam's two moments from a universal checkpoint.")
     elif "lr" not in _shared_settings(groups):
@@ -63,6 +68,21 @@ def universal_notes(like: Contents) -> list[str]:
             "At stage 3, DeepSpeed loads only the settings that all groups share from a universal checkpoint. The "
             "groups' learning rates differ, so have the training script set them before its first step."
         )
+    return notes + _small_group_notes(like, groups)
+
+
+def _small_group_notes(like: Contents, groups: list[Mapping[str, Any]]) -> list[str]:
+    """Warn of each group of which the last of like's ranks would hold only padding, at stage 1 or 2."""
+    ranks = like.states.entries.get("dp_world_size") or 1
+    shapes = like.states.trained
+    notes = []
+    for index, group in enumerate(groups):
+        elements = sum(math.prod(shapes[name]) for name in group["params"])
+        if 0 < elements <= (ranks - 1) * partition_length(elements, ranks):
+            notes.append(
+                f"Group {index} has {counted(elements, 'element')}, so the last of {ranks} ranks gets none, and stages "
+                "1 and 2 then fail to load a universal checkpoint. Resume on fewer ranks, or at stage 3."
+            )
     return notes
 
 
@@ -80,8 +100,10 @@ def _wrapped(name: str, key: str, value: Any, weight: LazyTensor) -> dict[str, A
     if not isinstance(value, LazyTensor) or value.shape != weight.shape:
         raise BridgeError(
             f"The optimizer's {key} for {name} is {value!r}. A universal checkpoint holds only the step, and slots of "
-            "the parameter's shape."
+            "the parameter's shape. Write an ordinary checkpoint, with no like."
         )
+    if not value.shape:  # stages 1 and 2 cut each tensor along its first axis, so it needs one
+        value = UnitAxes(value, (1,))
     return {TENSOR: value, "cat_dim": 0}
 
 

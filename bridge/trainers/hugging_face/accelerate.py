@@ -78,8 +78,10 @@ class Accelerate(Trainer):
         return state.run(self)
 
     def steps_in(self, tree: Any) -> int | None:
-        """What the scheduler and the user's own counters show."""
-        return pace.shown_steps(tree) if _is_own(tree) and zero.engines_steps(tree) is None else None
+        """DeepSpeed's count, or else what the scheduler and the user's own counters show."""
+        if not _is_own(tree):
+            return None
+        return pace.shown_steps(tree) if zero.engines_steps(tree) is None else engine.steps_in(tree)
 
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """The user's own counters that stood at the optimizer's step, or ahead of it by steps that were skipped.
