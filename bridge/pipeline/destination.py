@@ -115,7 +115,7 @@ class Destination:
         if self.format == safetensors.NAME and self.location.suffix.lower() != safetensors.SUFFIX:
             notes += config_notes(planned, source, like)
         if like and like.run:
-            notes.append(f"The output is a {self.format} checkpoint, and no folder that like's trainer resumes from.")
+            notes.append(f"The output is plain {self.format}, and no folder that like's trainer resumes from.")
         return notes
 
     def _opaque_notes(self, planned: Planned) -> list[str]:

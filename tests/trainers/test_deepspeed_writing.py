@@ -213,3 +213,18 @@ def test_an_output_with_a_stale_or_lost_file_is_refused(tmp_path):
     assert "optimizer_state.pt is at another step" in refusal(bridge.open, tmp_path / "new")
     (tmp_path / "old" / TAG / "mp_rank_00_model_states.pt").unlink()
     assert ": mp_rank_00_model_states.pt is missing" in refusal(bridge.open, tmp_path / "old")
+
+
+def test_a_buffer_with_two_names_is_offered_to_the_loader_under_its_first(tmp_path):
+    def share(saved):
+        saved["module"]["twin.count"] = saved["module"]["count"]
+        saved["buffer_names"].append("twin.count")
+
+    like = copied("zero3", tmp_path)
+    edit(like, "*/*model*", share)
+    for out in (tmp_path / "once", tmp_path / "twice"):
+        bridge.convert(like, out, like=like)
+        for file in out.glob("*/*model_states.pt"):
+            assert {"count", "twin.count"} & load(file)["module"].keys() == {"count"}
+        assert bridge.verify(like, out).ok and bridge.to_torch(out)["model"]["twin.count"] == 7
+        like = out

@@ -63,7 +63,7 @@ class ModelStates:
 
     @cached_property
     def owners(self) -> dict[str, str]:
-        """For each further name of a tied parameter, the name that its values are saved under."""
+        """For each further name of a tied parameter or buffer, the name that its values are saved under."""
         recorded = dict(self.entries.get("shared_params") or {})
         # DeepSpeed finds ties by address, which all parameters with no elements share.
         owners = {name: owner for name, owner in recorded.items() if not self._is_truly_empty(name)}
@@ -71,11 +71,16 @@ class ModelStates:
         # a parameter has one storage under all its names, even where that is only a placeholder's.
         saved = self.trained.keys() | self.frozen.keys()
         for names in self._names_by_storage():
-            candidates = saved.intersection(names)
+            candidates = saved.intersection(names) or self.buffers.intersection(names[:1])
             if len(candidates) == 1:
-                owner = candidates.pop()
+                (owner,) = candidates
                 owners |= {name: owner for name in names if name != owner}
         return owners
+
+    @property
+    def tied_buffers(self) -> dict[str, str]:
+        """The part of `owners` that is of buffers. Our own outputs do not have those further names in `module`."""
+        return {name: owner for name, owner in self.owners.items() if owner in self.buffers and owner in self.module}
 
     @property
     def steps_taken(self) -> int | None:
@@ -120,7 +125,7 @@ class ModelStates:
                 model[name] = leaf
             elif owner in self.module:  # or else it went with its owner, by exclude_frozen_parameters
                 model[name] = _NOT_SAVED
-        return model
+        return model | {name: model[owner] for name, owner in self.tied_buffers.items()}
 
     def is_placeholder(self, name: str) -> bool:
         """Whether an entry of `module` looks as a parameter does at stage 3."""

@@ -115,6 +115,8 @@ def _model_states(like: Contents, tree: Mapping[str, Any]) -> dict[str, Any]:
     """The model states of stage 2, with one flat tensor for each group."""
     groups = tree[OPTIMIZER]["param_groups"]
     module = module_for(like, tree[MODEL])
+    for name in like.states.tied_buffers:  # the loader fails on any name of a buffer but its first
+        module.pop(name, None)
     frozen = _frozen(like, module, groups)
     return {
         **like.states.entries_for(tree),
