@@ -6,16 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import numpy as np
-
 from bridge.core.blocks import Block
 from bridge.core.budget import Budget
 from bridge.core.tensor import roots
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-_TEMPORARY_BYTES = 8 << 20
 
 
 def run(work: Callable[[T], R], tasks: Iterable[T], budget: Budget, stop: Callable[[], None] = lambda: None) -> list[R]:
@@ -39,7 +35,6 @@ def run(work: Callable[[T], R], tasks: Iterable[T], budget: Budget, stop: Callab
         finally:
             pending.clear()
 
-    _keep_temporaries_mapped()
     threads = min(budget.threads, len(pending))
     with ThreadPoolExecutor(budget.threads) as pool:
         try:
@@ -50,15 +45,6 @@ def run(work: Callable[[T], R], tasks: Iterable[T], budget: Budget, stop: Callab
             pending.clear()
             stop()
     return [results[position] for position in range(len(results))]
-
-
-def _keep_temporaries_mapped() -> None:
-    """Free one large array, whose pages are never touched.
-
-    glibc gives freed memory back to the system once it is twice the largest array yet freed. Without this, a computed
-    tensor's temporaries are given back and faulted in again at each step, which takes as long as computing them.
-    """
-    np.empty(_TEMPORARY_BYTES, np.uint8)
 
 
 def run_blocks(work: Callable[[Block], R], blocks: Sequence[Block], budget: Budget) -> list[R]:

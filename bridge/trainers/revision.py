@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from bridge.core.errors import BridgeError
 from bridge.core.tree import DROP, dotted, flatten, walk
 from bridge.formats.checkpoint import Checkpoint
@@ -16,6 +18,7 @@ from bridge.planning.undo import home_of
 from bridge.rules.rule_lists import from_data
 
 _OPTIMIZERS = (OPTIMIZER, "optimizer")
+_TEMPORARY_BYTES = 8 << 20
 
 
 def weights_of(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -49,6 +52,7 @@ def revised(
         companions: The config and tokenizer that are true of the result.
         notes: Further warnings.
     """
+    _keep_temporaries_mapped()
     tree = walk(lambda path, leaf: leaf, checkpoint.tree)
     stored_names = set(map(dotted, flatten(tree)))
     for name, leaf in changes.items():
@@ -77,3 +81,12 @@ def _insert(node: dict, name: str, leaf: Any) -> None:
         if isinstance(child, dict) and name.startswith(f"{key}."):
             return _insert(child, name.removeprefix(f"{key}."), leaf)
     node[name] = leaf
+
+
+def _keep_temporaries_mapped() -> None:
+    """Free one large array, whose pages are never touched.
+
+    glibc gives freed memory back to the system once it is twice the largest array yet freed. Without this, a computed
+    tensor's temporaries are given back and faulted in again at each step, which takes as long as computing them.
+    """
+    np.empty(_TEMPORARY_BYTES, np.uint8)
