@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 STORED = {  # what the examples call each checkpoint that a real trainer wrote
     "titan/checkpoint/step-3": "trainers/titan-3",
     "maxtext/run/checkpoints/3": "trainers/maxtext-3",
-    "out/checkpoint-3": "runs/hugging_face/trainer-ddp/checkpoint-3",
+    "trainer/checkpoint-3": "runs/hugging_face/trainer-ddp/checkpoint-3",
     "zero": "runs/deepspeed/zero3-net/checkpoint",
     "last.ckpt": "runs/lightning/objects.ckpt",
     "iter_0000003": "runs/megatron/masters",

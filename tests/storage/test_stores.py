@@ -19,8 +19,10 @@ from bridge.core.tree import walk
 from bridge.formats import registry
 from bridge.formats.base import WriteRequest
 from bridge.formats.manifest import Manifest
+from bridge.formats.pretrained import companions_in
 from bridge.pipeline.checkpoints import open_checkpoint
 from bridge.storage.byte_sources import Memory, runs
+from bridge.storage.local import on_disk
 from bridge.storage.store import Kind, Location, TensorStoreSpec
 from tests.support import stock
 
@@ -146,7 +148,7 @@ def test_shards_take_their_companions_from_another_store(root, tmp_path):
     (tmp_path / "like").mkdir()
     stock.save(STATE, tmp_path / "like/model.safetensors", "safetensors")
     (tmp_path / "like/config.json").write_text('{"hidden_size": 24}')
-    write(STATE, root / "out", "safetensors", like=open_checkpoint(tmp_path / "like"))
+    write(STATE, root / "out", "safetensors", companions=companions_in(on_disk(tmp_path / "like")))
     assert (root / "out/config.json").open().take() == b'{"hidden_size": 24}'
     stock.assert_same_tensors(loaded(open_checkpoint(root / "out")), STATE)
     shard = (root / "out/model-00001-of-00001.safetensors").open().take()
