@@ -4,24 +4,20 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from bridge.core.elementwise import Agreeing, cast
+from bridge.core.elementwise import cast
 from bridge.core.tensor import LazyTensor
 from bridge.trainers.deepspeed.contents import Contents
+from bridge.trainers.ties import tied_as
 
 
 def retied(like: Contents, model: Mapping[str, Any]) -> dict[str, Any]:
     """`model` with one tensor under the names that are tied in `like`. Reading it raises if they had come apart."""
-    ties: dict[LazyTensor, list[str]] = {}
-    for name, leaf in like.model.items():
-        if isinstance(leaf, LazyTensor) and leaf.nbytes and name in model:
-            ties.setdefault(leaf, []).append(name)
-    tied = dict(model)
-    for names in ties.values():
-        copies = list(dict.fromkeys(model[name] for name in names))
-        if len(copies) > 1:
-            fault = f"{' and '.join(names)} are one parameter in DeepSpeed, and their values differ. Give a Tie."
-            tied |= dict.fromkeys(names, Agreeing(copies, fault))
-    return tied
+    tensors = {name: leaf for name, leaf in like.model.items() if isinstance(leaf, LazyTensor) and leaf.nbytes}
+    return tied_as({name: leaf for name, leaf in tensors.items() if name in model}, dict(model), _tie_fault)
+
+
+def _tie_fault(names: list[str]) -> str:
+    return f"{' and '.join(names)} are one parameter in DeepSpeed, and their values differ. Give a Tie."
 
 
 def module_for(like: Contents, model: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,18 +1,15 @@
 """From Lightning's dict to the whole state, and back."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from copy import copy
 from typing import Any
 
-from bridge.core.elementwise import Agreeing
 from bridge.core.errors import BridgeError
-from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
 from bridge.core.tree import dotted, flatten, is_empty
 from bridge.planning.clock import MODEL, OPTIMIZER
 from bridge.trainers.lightning import AVERAGE, LOOPS, SCHEDULER, loops, optimizers
 from bridge.trainers.lightning.files import OPTIMIZERS, WEIGHTS
+from bridge.trainers.ties import tied_as
 
 _SCHEDULERS = "lr_schedulers"
 # The WeightAveraging callback moves the weights that are trained to this key, and puts their average in their place.
@@ -52,7 +49,7 @@ class WholeState:
         loops.check_follow_global_step(tree, self.tree)
         own_keys = {whole: own for own, whole in self._keys.items()}
         saved = {own_keys.get(key, key): value for key, value in tree.items()}
-        saved[own_keys[MODEL]] = _tied_as(self.tree[MODEL], tree[MODEL])
+        saved[own_keys[MODEL]] = tied_as(self.tree[MODEL], tree[MODEL], _tie_fault)
         if OPTIMIZER in own_keys:
             states = zip(self._optimizers, _as_list(tree[OPTIMIZER]), strict=True)
             saved[OPTIMIZERS] = [optimizer.as_saved(state) for optimizer, state in states]
@@ -88,16 +85,5 @@ def _as_list(states: Any) -> list[Any]:
     return states if isinstance(states, list) else [states]
 
 
-def _tied_as(like: Mapping[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
-    """`weights`, with one tensor for those that are one in `like`. Of two that differ, the last loaded would win."""
-    ties = defaultdict(list)
-    for name, tensor in like.items():
-        if isinstance(tensor, LazyTensor):
-            ties[tensor].append(name)
-    tied = copy(weights)
-    for names in ties.values():
-        tensors = list(dict.fromkeys(weights[name] for name in names))
-        if len(tensors) > 1:
-            fault = f"{listed(names)} are one weight in like, and differ in the source. Give a Tie, or another like."
-            tied.update(dict.fromkeys(names, Agreeing(tensors, fault)))
-    return tied
+def _tie_fault(names: list[str]) -> str:
+    return f"{listed(names)} are one weight in like, and differ in the source. Give a Tie, or another like."
