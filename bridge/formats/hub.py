@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from bridge.core.errors import BridgeError
 from bridge.core.text import listed
@@ -37,6 +37,11 @@ class _Address(NamedTuple):
     def prefix(self) -> str:
         """What the names of the subfolder's files begin with."""
         return f"{self.subfolder}/" if self.subfolder else ""
+
+
+def is_on_hub(path: object) -> TypeGuard[str]:
+    """Whether `path` names a repository on the Hugging Face Hub."""
+    return isinstance(path, str) and path.startswith("hf://")
 
 
 def download(

@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeGuard
 
 from bridge.core.errors import BridgeError, NotACheckpoint, Unfinished, parsing
 from bridge.core.remedies import opening_with
@@ -50,11 +49,7 @@ def open_checkpoint(source: str | os.PathLike[str] | Location, reading: Reading 
 
 def anchored(source: str | os.PathLike[str]) -> str:
     """A spelling of `source` that means the same after the working directory has changed."""
-    return source if _is_on_hub(source) else str(local_path(source).absolute())
-
-
-def _is_on_hub(source: object) -> TypeGuard[str]:
-    return isinstance(source, str) and source.startswith("hf://")
+    return source if hub.is_on_hub(source) else str(local_path(source).absolute())
 
 
 def _open_adapter(source: str | os.PathLike[str], base: Checkpoint) -> Checkpoint:
@@ -94,7 +89,7 @@ def _fetched(
     source: str | os.PathLike[str] | Location, weights: Sequence[str] = pretrained.WEIGHTS, whole: bool = False
 ) -> tuple[Location, list[str]]:
     """Where a source is on this machine and, if it came from the Hub, all the files that it has there."""
-    if _is_on_hub(source):
+    if hub.is_on_hub(source):
         return hub.download(source, weights, _is_saved_beside_weights if whole else None)
     return locate(source), []
 

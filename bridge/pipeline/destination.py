@@ -119,9 +119,11 @@ class Destination:
         return notes
 
     def _opaque_notes(self, planned: Planned) -> list[str]:
+        if self.format not in (dcp.NAME, torch_file.NAME):
+            return []
         leaves = flatten(planned.tree)
         names = [dotted(path) for path, leaf in leaves.items() if isinstance(leaf, Opaque)]
-        if not names or self.format not in (dcp.NAME, torch_file.NAME):
+        if not names:
             return []
         return [
             f"The pickles of {listed(folded_lines(names), 10)} are written as they were, unopened. Loading them runs "

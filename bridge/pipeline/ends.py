@@ -13,7 +13,7 @@ from bridge.pipeline.source import Source, open_source
 from bridge.planning.clock import MODEL
 from bridge.planning.sections import Framework
 from bridge.planning.selection import Selection
-from bridge.rules.rule_lists import collect, from_data, sections_of
+from bridge.rules.rule_lists import from_data, sections_of
 from bridge.trainers.peft.trainer import brings_config
 
 
@@ -29,7 +29,7 @@ def open_ends(
         ranks: The processes that open them together.
         selection: The source's entries that must be the same on every rank. By default, all.
     """
-    param_names = tuple(sections_of(collect(options.rules)).param_names)
+    param_names = tuple(sections_of(options.rules).param_names)
     reading = replace(options.reading, param_names=param_names)
     source = open_source(given, ranks, selection=selection, reading=reading)
     template = None if like is None else open_source(like, ranks, "like", reading=reading_beside(source, reading))

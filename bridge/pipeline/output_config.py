@@ -24,7 +24,7 @@ from bridge.planning.result import Planned
 
 def companions_for(planned: Planned, source: Source, like: Source | None) -> Companions:
     """Those of `like`, or else those of a dequantised or merged source whose names and layouts are kept."""
-    tensors = _tensors(planned.tree)
+    tensors = planned.tensors
     model = like.checkpoint if like else None
     revised = _revised(source)
     if model and model.location.is_folder() and not (revised and revised.location == model.location):

@@ -12,6 +12,7 @@ from bridge.core.values import raise_faults
 from bridge.formats import shard_index
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.folder import CheckpointFolder
+from bridge.formats.hub import is_on_hub
 from bridge.formats.manifest import Manifest
 from bridge.formats.safetensors import COPIED
 from bridge.pipeline.checkpoints import open_checkpoint, read_checkpoint, read_run
@@ -23,11 +24,6 @@ from bridge.storage.local import disk_path, on_disk
 NOTE = "batch"  # in bridge.json's notes: a hash of the options, and of the files' names, sizes and times
 DETAIL = "batch_detail"  # a hash that also shows a change which kept a file's size and time
 SOURCES = "batch_sources"  # the files and folders in the source that were read
-
-
-def is_on_hub(path: object) -> bool:
-    """Whether `path` names a repository on the Hugging Face Hub."""
-    return str(path).startswith("hf://")
 
 
 def files(path: Any) -> list[tuple[str, int, int]]:

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import ConfigDict, StrictInt
 
 from bridge.cli.batch import glob_sources
-from bridge.cli.batch.fingerprints import is_on_hub
 from bridge.core.errors import BridgeError, Problems, nearest
+from bridge.formats.hub import is_on_hub
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.plan import Options, checked_options
 from bridge.pipeline.reading import Reading

@@ -18,6 +18,7 @@ from bridge.core.ranks import Ranks
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines, listed
 from bridge.core.tree import dotted, flatten
+from bridge.formats.hub import is_on_hub
 from bridge.pipeline.convert import Conversion, Prepared
 from bridge.pipeline.staging import clear_abandoned, clear_all_abandoned
 from bridge.reports.results import Batch, Outcome
@@ -275,7 +276,7 @@ def _is_still_due(path: Path, conversion: Conversion) -> bool:
 def _attempt(job: _Job, work: Callable[[], None]) -> None:
     """A job's failure is its own. If its source is changing, it is left for the next run."""
     source = job.conversion.source
-    files_before = None if fingerprints.is_on_hub(source) else fingerprints.files(source)
+    files_before = None if is_on_hub(source) else fingerprints.files(source)
     try:
         work()
     except Exception as error:

@@ -73,7 +73,7 @@ class _Pickler:
         elif type(value) is bytes:  # pickle's own form of empty bytes fails under weights_only
             self._put_recipe(Pickled("_codecs.encode", (value.decode("latin-1"), "latin1")))
         else:
-            self.out += _atom(value)
+            self.out += atom(value)
 
     def _put_all(self, values: Iterable[Any], opcode: bytes) -> None:
         """Append `values`, and then the opcode that takes them all."""
@@ -116,7 +116,7 @@ class _Pickler:
         if isinstance(mapping, OrderedDict):
             self._put_recipe(Pickled("collections.OrderedDict", (), vars(mapping) or None))
         elif isinstance(mapping, defaultdict):
-            self.out += _atom(defaultdict(mapping.default_factory))
+            self.out += atom(defaultdict(mapping.default_factory))
         else:
             self.out += _EMPTY_DICT
         if mapping:
@@ -124,7 +124,7 @@ class _Pickler:
 
     def _put_tensor(self, tensor: LazyTensor) -> None:
         if tensor.role == Role.NUMPY or self._storage_key is None:
-            self.out += _atom(tensor.load())
+            self.out += atom(tensor.load())
         else:
             self._put_recipe(_tensor_recipe(tensor, self._storage_key(tensor)))
 
@@ -151,10 +151,10 @@ def _storage(class_name: str, key: str, length: int) -> _Persistent:
     return _Persistent(("storage", Pickled(class_name), key, "cpu", length))
 
 
-def _atom(value: Any) -> bytes:
+def atom(value: Any) -> bytes:
     """Python's own opcodes for `value`, without the PROTO before them and the STOP after."""
     return pickle.dumps(value, 2)[2:-1]
 
 
-_repeated_atom = lru_cache(maxsize=4096, typed=True)(_atom)
-_EMPTY_DICT = _atom({})
+_repeated_atom = lru_cache(maxsize=4096, typed=True)(atom)
+_EMPTY_DICT = atom({})

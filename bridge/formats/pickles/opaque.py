@@ -10,6 +10,7 @@ from typing import Any
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import walk
 from bridge.core.values import Opaque, Refused
+from bridge.formats.pickles.emit import atom
 from bridge.formats.pickles.inert import Record
 
 _ATOMS = (str, int, float, type(None))
@@ -70,7 +71,7 @@ class _RecordPickler:
     def put(self, node: Any) -> None:
         """Append the opcodes that leave `node` on the unpickler's stack."""
         if isinstance(node, _ATOMS):
-            self._out += pickle.dumps(node, 2)[2:-1]  # without PROTO and STOP
+            self._out += atom(node)
         elif id(node) in self._memo:
             place, _ = self._memo[id(node)]
             self._out += pickle.LONG_BINGET + struct.pack("<I", place)
