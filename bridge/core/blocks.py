@@ -10,12 +10,15 @@ import numpy as np
 from bridge.core.box import Box, Shape, tile_shape
 from bridge.core.budget import Budget
 from bridge.core.errors import BridgeError
+from bridge.core.stacks import banded_block
 from bridge.core.tensor import LazyTensor, roots
 
 T = TypeVar("T")
 
 # A block that follows the shards may be this many times smaller than one that does not.
 _MOST_SHRINKAGE = 64
+# Below this, writing the runs of a band takes far longer than a temporary file or another pass does.
+_SHORTEST_RUN_BYTES = 256
 
 
 class _Buffers(threading.local):
@@ -60,8 +63,13 @@ class Block(NamedTuple):
         return self.read(elements.reshape(self.box.shape))
 
 
-def block_shape(tensor: LazyTensor, budget: Budget, order: Sequence[int] | None = None) -> Shape:
+def block_shape(tensor: LazyTensor, budget: Budget) -> Shape:
     """The cell of a regular grid of blocks that fit the budget and, where that is cheap, each lie on one rank."""
+    return banded_block(tensor, budget) or _cut_in_order(tensor, budget)
+
+
+def _cut_in_order(tensor: LazyTensor, budget: Budget, order: Sequence[int] | None = None) -> Shape:
+    """A block shape that comes of cutting the axes in `order`, which by default is the source's."""
     if _is_one_block(tensor, budget):
         return tensor.shape
     if order is None:
@@ -79,9 +87,12 @@ def block_shape(tensor: LazyTensor, budget: Budget, order: Sequence[int] | None 
 
 def fewest_runs(tensor: LazyTensor, budget: Budget) -> Shape:
     """The block shape for a destination in C order. If the source is not, one of the two is touched in many runs."""
+    c_order = tuple(range(len(tensor.shape)))
+    banded = banded_block(tensor, budget)
+    if banded and _runs_per_element(tensor.shape, banded, c_order) * _SHORTEST_RUN_BYTES <= tensor.dtype.itemsize:
+        return banded
     if _is_one_block(tensor, budget):
         return tensor.shape
-    c_order = tuple(range(len(tensor.shape)))
     if budget.for_upload:
         return _one_run(tensor, budget)
     orders = [c_order, tensor.order]
@@ -89,7 +100,7 @@ def fewest_runs(tensor: LazyTensor, budget: Budget) -> Shape:
     def cost(block: Shape) -> float:
         return sum(_runs_per_element(tensor.shape, block, order) for order in orders)
 
-    candidates = [block_shape(tensor, budget, order) for order in orders]
+    candidates = [_cut_in_order(tensor, budget, order) for order in orders]
     return min(candidates, key=cost)
 
 
@@ -100,7 +111,7 @@ def _is_one_block(tensor: LazyTensor, budget: Budget) -> bool:
 def _one_run(tensor: LazyTensor, budget: Budget) -> Shape:
     """A block shape whose blocks are each contiguous in C order. It follows the shards if they are too."""
     c_order = tuple(range(len(tensor.shape)))
-    block = block_shape(tensor, budget, c_order)
+    block = _cut_in_order(tensor, budget, c_order)
     if _runs_per_element(tensor.shape, block, c_order) == 1 / math.prod(block):
         return block
     return tile_shape(tensor.shape, c_order, budget.block_bytes // tensor.dtype.itemsize)

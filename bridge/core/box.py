@@ -38,6 +38,14 @@ class Box(NamedTuple):
         stop = [high for _, high in ranges]
         return cls(tuple(start), tuple(stop))
 
+    @classmethod
+    def around(cls, boxes: Sequence["Box"]) -> "Box":
+        """The smallest box that holds them all."""
+        starts, stops = zip(*boxes, strict=True)
+        start = map(min, zip(*starts, strict=True))
+        stop = map(max, zip(*stops, strict=True))
+        return cls(tuple(start), tuple(stop))
+
     @property
     def ranges(self) -> list[Span]:
         """The start and the stop along each axis, in a new list."""
@@ -67,12 +75,6 @@ class Box(NamedTuple):
     def holds(self, other: "Box") -> bool:
         """Whether all of `other` is in this box."""
         return all(map(operator.le, self.start, other.start)) and all(map(operator.ge, self.stop, other.stop))
-
-    def hull(self, other: "Box") -> "Box":
-        """The smallest box that holds both."""
-        start = tuple(map(min, self.start, other.start))
-        stop = tuple(map(max, self.stop, other.stop))
-        return Box(start, stop)
 
     def within(self, outer: "Box") -> "Box":
         """This box, counted from the corner of `outer`."""

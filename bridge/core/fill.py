@@ -1,6 +1,5 @@
 """Reads boxes of lazy tensors into arrays in memory, such as the shards of live state."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -99,7 +98,7 @@ def _takers(targets: Sequence[Target], budget: Budget) -> dict[Block, list[Targe
 def _reads(tensor: LazyTensor, targets: list[Target]) -> list[tuple[Box, list[Target]]]:
     """The boxes to read for the targets of one tensor: one for them all, if each alone would be many short runs."""
     boxes = [target.block.box for target in targets]
-    hull = functools.reduce(Box.hull, boxes)
+    hull = Box.around(boxes)
     is_covered = hull.size == sum(box.size for box in boxes)
     if is_covered and _cuts_runs(boxes, hull, tensor.order[1:]):
         return [(hull, targets)]

@@ -29,11 +29,15 @@ def crc_share(offsets: Sequence[int], data: memoryview, size: int) -> int:
     """What these runs add to the CRC-32 of `size` bytes. Shares combine by XOR, in any order, on any rank."""
     if len(data) == size:
         return zlib_ng.crc32(data)
+    length = len(data) // len(offsets)
+    starts = range(0, len(data), length or 1)
     share = 0
-    for offset, run in runs(offsets, data):
-        bytes_after = size - offset - len(run)
-        share ^= zlib_ng.crc32_combine(zlib_ng.crc32(run), 0, bytes_after)
-    return share
+    stop = 0
+    for offset, start in sorted(zip(offsets, starts, strict=False)):  # to combine over a short distance is quicker
+        crc = zlib_ng.crc32(data[start : start + length])
+        share = zlib_ng.crc32_combine(share, crc, offset + length - stop)
+        stop = offset + length
+    return zlib_ng.crc32_combine(share, 0, size - stop)
 
 
 class ByteSource:

@@ -3,9 +3,11 @@
 import itertools
 import os
 
+import jax
 import numpy as np
 import pytest
 import torch
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from safetensors.numpy import load_file, save_file
 
 import bridge
@@ -65,7 +67,36 @@ def test_a_compressed_stack_needs_no_temporary_file(axis, tmp_path, monkeypatch)
     assert_has_layers(unstacked(tmp_path / "in", tmp_path, layout, max_memory="1MiB"), expected)
 
 
-def test_one_that_exceeds_half_of_the_memory_does(tmp_path, monkeypatch):
+@pytest.mark.parametrize("output", ["out.safetensors", "out"])
+@pytest.mark.parametrize("spec", [(), ("x",), (("x", "y"),), (None, "x"), (None, None, "x"), ("y", None, "x")])
+def test_maxtexts_layout_streams_in_bands_if_it_exceeds_the_memory(spec, output, tmp_path, reads, monkeypatch):
+    expected = layers(12, (70, 300))
+    sharding = NamedSharding(Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("x", "y")), PartitionSpec(*spec))
+    stock.save_orbax({"w": jax.device_put(expected.transpose(2, 0, 1), sharding)}, tmp_path / "in")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    rule = bridge.Rule("layers.{n}.w", "w", "o i -> i n o")
+    to = "dcp" if output == "out" else "safetensors"
+    bridge.convert(tmp_path / "in", tmp_path / output, to=to, rules=rule, max_memory="900KiB")
+    assert sum(reads) <= 1.25 * expected.nbytes
+    assert_has_layers(stock.load(tmp_path / output, to), expected)
+    assert bridge.verify(tmp_path / output, tmp_path / "in", rules=rule).ok
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+@pytest.mark.parametrize("axis", LAYOUTS)
+def test_any_axis_of_a_stack_that_exceeds_the_memory_is_read_once(axis, is_compressed, tmp_path, reads, monkeypatch):
+    (layout, order), expected = LAYOUTS[axis], layers(3, (70, 1001))
+    state = {"w": np.ascontiguousarray(expected.transpose(order))}
+    source = tmp_path / ("in" if is_compressed else "in.safetensors")
+    (stock.save_orbax if is_compressed else save_file)(state, source)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    rule = bridge.Rule("layers.{n}.w", "w", layout)
+    bridge.convert(source, tmp_path / "out", to="dcp", rules=rule, direction="to_torch", max_memory="400KiB")
+    assert sum(reads) <= 1.25 * expected.nbytes and len(reads) < 150
+    assert_has_layers(stock.load(tmp_path / "out", "dcp"), expected)
+
+
+def test_bands_that_would_be_written_in_very_short_runs_give_way_to_a_temporary_file(tmp_path, monkeypatch):
     expected = layers()
     stock.save_orbax({"w": np.ascontiguousarray(expected.transpose(2, 0, 1))}, tmp_path / "in")
     assert_has_layers(unstacked(tmp_path / "in", tmp_path, "o i -> i n o", max_memory="512KiB"), expected)
@@ -75,7 +106,7 @@ def test_one_that_exceeds_half_of_the_memory_does(tmp_path, monkeypatch):
     )
 
 
-def test_a_last_axis_that_exceeds_it_takes_a_pass_for_each_share(tmp_path, reads):
+def test_or_for_a_last_axis_to_a_pass_for_each_share(tmp_path, reads):
     expected = layers(count=32)
     save_file({"w": np.ascontiguousarray(expected.transpose(2, 1, 0))}, tmp_path / "in.safetensors")
     result = unstacked(tmp_path / "in.safetensors", tmp_path, "o i -> i o n", max_memory=expected.nbytes)
@@ -83,7 +114,7 @@ def test_a_last_axis_that_exceeds_it_takes_a_pass_for_each_share(tmp_path, reads
     assert sum(reads) <= 2.1 * expected.nbytes
 
 
-def test_a_compressed_last_axis_that_exceeds_it_is_not_read_layer_by_layer(tmp_path, reads):
+def test_such_a_last_axis_is_not_read_layer_by_layer_if_it_is_compressed(tmp_path, reads):
     expected = layers(count=32)
     stock.save_orbax({"w": np.ascontiguousarray(expected.transpose(2, 1, 0))}, tmp_path / "in")
     assert_has_layers(unstacked(tmp_path / "in", tmp_path, "o i -> i o n", max_memory=expected.nbytes), expected)
