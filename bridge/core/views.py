@@ -38,6 +38,11 @@ class View(Composite):
         return (self.source,)
 
     @property
+    def is_remote(self) -> bool:
+        """Whether the source is."""
+        return self.source.is_remote
+
+    @property
     def order(self) -> Shape:
         """The source's order, for a view that keeps the axes."""
         return self.source.order

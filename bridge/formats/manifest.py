@@ -19,8 +19,12 @@ VERSION = 1
 
 def _crc(body: Any) -> str:
     """The checksum of the content and not of the text, so that reformatting the file does not count as damage."""
-    text = json.dumps(body, sort_keys=True)
+    text = json.dumps(body, sort_keys=True, check_circular=False)
     return _hex(zlib_ng.crc32(text.encode()))
+
+
+def _text(crc: str, body: Mapping[str, Any]) -> str:
+    return json.dumps({"crc32": crc, **body}, separators=(",", ":"), check_circular=False)
 
 
 def _hex(crc: int) -> str:
@@ -28,7 +32,7 @@ def _hex(crc: int) -> str:
 
 
 def _join_checksums(crcs: Iterable[int]) -> str:
-    return " ".join([f"{crc:08x}" for crc in crcs])
+    return " ".join(map(_hex, crcs))
 
 
 def _split_checksums(text: str) -> list[int]:
@@ -88,7 +92,16 @@ class Manifest:
 
     def dumps(self) -> str:
         """The text, whose length does not depend on the checksums' values."""
-        body = {
+        body = self._body()
+        return _text(_crc(body), body)
+
+    def blank_text(self, names: Iterable[str]) -> str:
+        """A text as long as `dumps` will give, once each of these arrays has one checksum."""
+        blank = replace(self, checksums={name: [0] for name in names})
+        return _text(_hex(0), blank._body())
+
+    def _body(self) -> dict[str, Any]:
+        return {
             "format": VERSION,
             "tree": self.tree,
             "checksums": {name: _join_checksums(crcs) for name, crcs in self.checksums.items()},
@@ -96,7 +109,6 @@ class Manifest:
             "origin": _origin_to_json(self.origin) if self.origin else None,
             "notes": self.notes,
         }
-        return json.dumps({"crc32": _crc(body), **body}, separators=(",", ":"))
 
     @classmethod
     def parse(cls, text: str | bytes, where: object) -> "Manifest":

@@ -1,6 +1,6 @@
 """Names on disk. Every format joins keys with dots, so `{"a.b": x}` and `{"a": {"b": y}}` need telling apart."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from bridge.core import limits
@@ -15,6 +15,9 @@ def _text(key: object) -> str:
 def stored_paths(paths: Iterable[KeyPath], reserved: Iterable[str] = ()) -> dict[KeyPath, KeyPath]:
     """Each path with its keys as text, and a `~` after any key that would make two names alike."""
     paths = list(paths)
+    reserved = set(reserved)
+    if _are_names_already(paths, reserved):
+        return {path: path for path in paths}
     renamed: dict[KeyPath, str] = {(name,): name + "~" for name in reserved}
     while True:
         stored, clashes = _try_names(paths, renamed)
@@ -22,6 +25,15 @@ def stored_paths(paths: Iterable[KeyPath], reserved: Iterable[str] = ()) -> dict
             return stored
         for path, key in clashes.items():
             renamed[path] = key + "~"
+
+
+def _are_names_already(paths: Sequence[KeyPath], reserved: Set[str]) -> bool:
+    """Whether all keys are ASCII text that needs no `~`. That is the usual case, and is quick to see."""
+    keys = [key for path in paths for key in path]
+    if not all(paths) or set(map(type, keys)) != {str} or not reserved.isdisjoint(keys):
+        return False
+    names = {".".join(path).removesuffix("/") for path in paths}
+    return len(names) == len(paths) and all(map(str.isascii, names))
 
 
 def _try_names(

@@ -118,8 +118,8 @@ class Encoded(NamedTuple):
     @classmethod
     def in_array(cls, block: Block, data: np.ndarray) -> Self:
         """A block that goes to `Place.in_array`."""
-        runs = Place.in_array(ONLY_FILE, 0, block).runs
         stored = raw(data)
+        runs = [0] if data.shape == block.tensor.shape else Place.in_array(ONLY_FILE, 0, block).runs
         return cls([stored], crc_share(runs, stored, block.tensor.nbytes))
 
 

@@ -24,9 +24,11 @@ from bridge.planning.result import Planned
 
 def companions_for(planned: Planned, source: Source, like: Source | None) -> Companions:
     """Those of `like`, or else those of a dequantised or merged source whose names and layouts are kept."""
-    tensors = planned.tensors
     model = like.checkpoint if like else None
     revised = _revised(source)
+    if model is None and revised is None:
+        return ()
+    tensors = planned.tensors
     if model and model.location.is_folder() and not (revised and revised.location == model.location):
         companions = _of_like(model, tensors)
         if companions:

@@ -19,6 +19,8 @@ from bridge.planning.result import Planned
 
 Remedy = Callable[[KeyPath], str]  # the sentence that says how to leave an entry out
 
+_PLAIN_KEYS = (str, float, bytes, tuple, type(None))
+
 
 def storable_plan(planned: Planned, format: str, abstract: bool = False) -> tuple[Any, Provenance | None]:
     """A plan's tree and origin as a file holds them. With `abstract`, tensors need no values."""
@@ -111,14 +113,17 @@ class _Checker:
 
 def _without_namedtuples(node: Any, keeps_empty: bool) -> Any:
     """A namedtuple's class cannot be stored, so it becomes a dict. An empty one may become None, as in Orbax."""
-    pairs = [(key, _without_namedtuples(child, keeps_empty)) for key, child in children(node) or ()]
+    pairs = children(node)
+    if pairs is None:
+        return node
+    pairs = [(key, _without_namedtuples(child, keeps_empty)) for key, child in pairs]
     if is_namedtuple(node):
         return dict(pairs) if pairs or keeps_empty else None
     return rebuild(node, pairs) if pairs else node
 
 
 def _is_plain_key(key: Any) -> bool:
-    return type(key) in (str, float, bytes, tuple, type(None)) or isinstance(key, int)
+    return type(key) in _PLAIN_KEYS or isinstance(key, int)
 
 
 def _as_value(leaf: Any) -> Any:

@@ -1,8 +1,7 @@
 """Shares work between ranks: by bytes, and for live state to the ranks that hold the data."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from bridge.core.blocks import Block
 from bridge.core.box import Box
@@ -12,17 +11,25 @@ from bridge.core.remedies import option
 from bridge.core.tensor import LazyTensor, roots
 
 
-def share_out(tasks: Sequence[Sequence[Block]], members: Sequence[int], plain_on_first: bool) -> list[list[int]]:
+def distributed_among(tensors: Iterable[LazyTensor]) -> set[LazyTensor]:
+    """Those of which parts may be on other ranks."""
+    return set(filter(_is_distributed, tensors))
+
+
+def share_out(
+    tasks: Sequence[Sequence[Block]], members: Sequence[int], plain_on_first: bool, distributed: Collection[LazyTensor]
+) -> list[list[int]]:
     """For each rank in `members`, the sorted indexes of its tasks.
 
-    With `plain_on_first`, the first rank gets each task that reads a tensor which is not sharded.
+    With `plain_on_first`, the first rank gets each task that reads a tensor which is not among the `distributed`.
     """
+    if len(members) == 1 and not distributed:
+        return [list(range(len(tasks)))]
     shares: dict[int, list[int]] = {rank: [] for rank in members}
     assigned_bytes = dict.fromkeys(members, 0)
     plain = []
-    is_distributed = cache(_is_distributed)  # a stack of thousands has many blocks
     for index, task in enumerate(tasks):
-        needed = [shards_of(block) if is_distributed(block.tensor) else [] for block in task]
+        needed = [shards_of(block) if block.tensor in distributed else [] for block in task]
         if not any(needed):
             plain.append(index)
             continue

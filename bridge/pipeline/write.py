@@ -31,7 +31,7 @@ from bridge.pipeline.layout import FILE_BYTES, Layout, lay_out
 from bridge.pipeline.pending import Order, PendingOutput, Sink, Terms, Tickets
 from bridge.pipeline.resuming import check_cut_chunks
 from bridge.pipeline.spills import Spill, Spills, spills_for
-from bridge.pipeline.work_shares import share_out
+from bridge.pipeline.work_shares import distributed_among, share_out
 from bridge.storage.store import Location
 from bridge.storage.uploads import joins_parts
 from bridge.types import ProgressCallback
@@ -112,11 +112,12 @@ def write(
 
 
 def _check_ranks_agree(writer: Writer, destination: Location, rules: Sequence[object], ranks: Ranks) -> None:
+    if ranks.size == 1:
+        return
     facts = {"the destination": str(destination), "the format": type(writer).__name__}
-    if ranks.size > 1:  # other rules may well give the same names and shapes
-        facts |= dict.fromkeys(map(repr, rules), "given")
+    facts |= dict.fromkeys(map(repr, rules), "given")  # other rules may well give the same names and shapes
     tensors = {name: f"{tensor!r} in blocks of {writer.shapes[name]}" for name, tensor in writer.tensors.items()}
-    order = ascii(by_source(writer.tensors, writer.tensors.__getitem__)) if ranks.size > 1 else ""
+    order = ascii(by_source(writer.tensors, writer.tensors.__getitem__))
     ranks.agree(tensors | facts)
     ranks.agree({"the order of the tensors": hashlib.sha256(order.encode()).hexdigest()})  # the layout follows it
 
@@ -148,7 +149,8 @@ class _Output:
         self._writer = writer
         self._order = order
         self._ranks = ranks
-        self._plain_on_first = plain_on_first
+        distributed = distributed_among(writer.tensors.values())
+        self._share_out = partial(share_out, plain_on_first=plain_on_first, distributed=distributed)
         self._blocks = blocks_of(writer.tensors, writer.shapes)
         self._pending: PendingOutput | None = None
         self._entries: Entries = {}  # on the first rank, of all that is stored
@@ -192,7 +194,7 @@ class _Output:
         self._pending = begin_output(self._order, self._writer.budget.for_upload)
         terms = self._pending.terms
         members = self._ranks.members if terms.ranks == self._ranks.size else range(terms.ranks)
-        return terms, share_out([[block] for block in self._blocks], members, self._plain_on_first)
+        return terms, self._share_out([[block] for block in self._blocks], members)
 
     def _lay_out(self, owners: Sequence[Sequence[int]]) -> Layout:
         budget = self._writer.budget
@@ -214,7 +216,7 @@ class _Output:
 
         members = self._ranks.members
         left = [index for index in range(len(layout.parts)) if index not in self._entries]
-        positions = share_out([layout.blocks_in(index) for index in left], members, self._plain_on_first)
+        positions = self._share_out([layout.blocks_in(index) for index in left], members)
         shares = [[left[position] for position in share] for share in positions]
         numbers = [[number for index in share for number in layout.parts[index].blocks] for share in shares]
         return _Work(shares, spills_for(self._blocks, numbers, members), tickets, self._outcome.resumed_bytes)
@@ -298,7 +300,8 @@ class _Output:
         return replace(budget, threads=max(budget.threads * usual // max(largest, usual), 1))
 
     def _size(self, parts: Iterable[int]) -> int:
-        return sum(block.nbytes for index in parts for block in self._layout.blocks_in(index))
+        layout = self._layout
+        return sum(layout.blocks[number].nbytes for index in parts for number in layout.parts[index].blocks)
 
     @paused_collector()
     def _commit(self, entries_by_rank: Sequence[Entries]) -> Outcome:

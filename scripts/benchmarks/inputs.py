@@ -17,6 +17,8 @@ from torch.distributed.fsdp import fully_shard
 
 import bridge
 
+_VAST_FILE_BYTES = 64 << 20
+
 
 def _model(width, keys, hidden, layers, vocabulary):
     shapes = {
@@ -87,7 +89,7 @@ def one_chunk(path, gigabytes):
 
 
 def vast(path, ranks):
-    """Real metadata, with data files that are only holes. They add up to 5 TB, so keep them on a tmpfs."""
+    """The metadata of 5 TB. The data files are links to one small file, so the chunks overlap in it."""
     with torch.device("meta"):
         shapes = {name: tensor.shape for name, tensor in _model(16384, 1024, 53248, 126, 128256).state_dict().items()}
     entries, paths, places, ends = {}, {}, {}, [0] * int(ranks)
@@ -102,7 +104,7 @@ def vast(path, ranks):
                 )
                 length = 4 * chunk.sizes.numel() + 1577
                 places[metadata.MetadataIndex(fqn, chunk.offsets, rank)] = filesystem._StorageInfo(
-                    sys.intern(f"__{rank}_0.distcp"), ends[rank], length
+                    sys.intern(f"__{rank}_0.distcp"), ends[rank] % _VAST_FILE_BYTES, length
                 )
                 ends[rank] += length
                 chunks.append(chunk)
@@ -111,9 +113,10 @@ def vast(path, ranks):
                 key,
             )
     (folder := Path(path)).mkdir()
-    for rank, end in enumerate(ends):
-        (folder / f"__{rank}_0.distcp").touch()
-        os.truncate(folder / f"__{rank}_0.distcp", end)
+    longest = max(place.length for place in places.values())
+    (folder / "__0_0.distcp").write_bytes(bytes(_VAST_FILE_BYTES + longest))
+    for rank in range(1, len(ends)):
+        os.link(folder / "__0_0.distcp", folder / f"__{rank}_0.distcp")
     (folder / ".metadata").write_bytes(pickle.dumps(metadata.Metadata(entries, paths, places, version="1.0.0")))
 
 

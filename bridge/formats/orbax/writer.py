@@ -176,7 +176,7 @@ class TreeWriter(Writer):
         strings = {dotted(path): leaf for path, leaf in self._leaves.items() if isinstance(leaf, str)}
         if strings:
             documents[plain_leaves.STRINGS] = strings
-        encoded = {name: json.dumps(document).encode() for name, document in documents.items()}
+        encoded = {name: json.dumps(document, check_circular=False).encode() for name, document in documents.items()}
         return encoded | {aggregate.FILE: self._structure()}
 
     def _structure(self) -> bytes:
@@ -242,6 +242,8 @@ def _cut_up(data: np.ndarray, chunk: Shape) -> np.ndarray:
 
 def _of_each_chunk(of_blocks: Sequence[Receipt], chunk: Shape) -> list[Receipt]:
     """A receipt for each chunk of an array's blocks, in the order of the chunks' grid."""
+    if len(of_blocks) == 1 and of_blocks[0].box.shape == chunk:
+        return list(of_blocks)
     receipts = []
     for receipt in of_blocks:
         block_box, block_crc, place = receipt

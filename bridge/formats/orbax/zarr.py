@@ -8,6 +8,7 @@ Zarr's own "shard" is a stored value that holds several chunks and their index. 
 
 import json
 import math
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -117,7 +118,7 @@ def key_prefix(name: str) -> str:
 
 def chunk_key(name: str, position: Sequence[int], prefix: str = "", separator: str = ".") -> str:
     """The key of the value at this position of an array's grid."""
-    parts = [str(index) for index in position]
+    parts = list(map(str, position))
     if prefix:
         parts.insert(0, prefix)
     return key_prefix(name) + (separator.join(parts) or "0")
@@ -125,7 +126,7 @@ def chunk_key(name: str, position: Sequence[int], prefix: str = "", separator: s
 
 def grid_position(box: Box, cell: Shape) -> Shape:
     """Which cell of a regular grid `box` starts in."""
-    return tuple(low // step for low, step in zip(box.start, cell, strict=True))
+    return tuple(map(operator.floordiv, box.start, cell))
 
 
 @lru_cache(maxsize=256)

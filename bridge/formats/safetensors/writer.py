@@ -56,9 +56,10 @@ class SafetensorsWriter(Writer):
         files = _shards(self.tensors) if sharded else {ONLY_FILE: self.tensors}
         self._files = {file: _widest_first(tensors) for file, tensors in files.items()}
         self._places: dict[str, tuple[str, int]] = {}  # each tensor's file, and where it starts there
-        stand_in = replace(self.manifest, checksums={name: [0] for name in self.tensors})  # as long as the real one
+        self._tables = {file: _table(tensors) for file, tensors in self._files.items()}
+        blank = None if sharded else self.manifest.blank_text(self.tensors)
         for file, tensors in self._files.items():
-            start = len(self._header(tensors, stand_in))
+            start = len(self._header(file, blank))
             for name, tensor in tensors.items():
                 self._places[name] = file, start
                 start += tensor.nbytes
@@ -76,8 +77,9 @@ class SafetensorsWriter(Writer):
         """The headers and, for a folder, the companions, bridge.json and the index."""
         checksums = {name: [combined_crc(receipts[name])] for name in self.tensors}
         manifest = replace(self.manifest, checksums=checksums)
-        for file, tensors in self._files.items():
-            yield Content(_free_name(file, edition), self._header(tensors, manifest), 0)
+        inner = None if self._sharded else manifest.dumps()
+        for file in self._files:
+            yield Content(_free_name(file, edition), self._header(file, inner), 0)
         if not self._sharded:
             return
         copied = {}
@@ -90,21 +92,13 @@ class SafetensorsWriter(Writer):
         yield Content(Manifest.FILE, manifest.dumps().encode())
         yield Content(INDEX, self._index(edition))
 
-    def _header(self, tensors: _Tensors, manifest: Manifest) -> bytes:
-        metadata = {"format": "pt", **manifest.notes.get(METADATA, {})}
-        if not self._sharded:
-            metadata[Manifest.FILE] = manifest.dumps()
-        header: dict[str, Any] = {METADATA: metadata}
-        start = 0
-        for name, tensor in tensors.items():
-            stop = start + tensor.nbytes
-            header[name] = {
-                "dtype": dtypes.SAFETENSORS[dtypes.name_of(tensor.dtype)],
-                "shape": tensor.shape,
-                "data_offsets": [start, stop],
-            }
-            start = stop
-        text = json.dumps(header, separators=(",", ":")).encode()
+    def _header(self, file: str, manifest: str | None) -> bytes:
+        """All that comes before a file's data. A single file has the text of its `manifest` there."""
+        metadata = {"format": "pt", **self.manifest.notes.get(METADATA, {})}
+        if manifest is not None:
+            metadata[Manifest.FILE] = manifest
+        members = [_members({METADATA: metadata}), self._tables[file]]
+        text = b"{%s}" % b",".join(filter(None, members))
         if len(text) > MOST_HEADER_BYTES:
             raise BridgeError("The values that are not tensors overflow a safetensors header. Exclude the largest.")
         padding = -(8 + len(text)) % _ALIGNMENT
@@ -116,6 +110,26 @@ class SafetensorsWriter(Writer):
         weight_map = {name: _free_name(self._places[name][0], edition) for name in self.tensors}
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         return json.dumps(index, indent=2).encode()
+
+
+def _table(tensors: _Tensors) -> bytes:
+    """The part of a header that describes the tensors."""
+    table = {}
+    start = 0
+    for name, tensor in tensors.items():
+        stop = start + tensor.nbytes
+        table[name] = {
+            "dtype": dtypes.SAFETENSORS[dtypes.name_of(tensor.dtype)],
+            "shape": tensor.shape,
+            "data_offsets": (start, stop),
+        }
+        start = stop
+    return _members(table)
+
+
+def _members(mapping: dict[str, Any]) -> bytes:
+    """A JSON object without its braces."""
+    return json.dumps(mapping, separators=(",", ":"), check_circular=False).encode()[1:-1]
 
 
 def _shards(tensors: _Tensors) -> dict[str, _Tensors]:

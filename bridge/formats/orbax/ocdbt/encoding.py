@@ -2,8 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
-from os.path import commonprefix
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import google_crc32c
@@ -95,9 +94,16 @@ def varints(numbers: Iterable[int]) -> bytes:
 
 def front_coded(names: Sequence[bytes], between: bytes = b"") -> bytes:
     """Sorted names: how many, what each shares with the one before, the lengths of the rests, `between`, the rests."""
-    shared = [len(commonprefix(pair)) for pair in pairwise([b"", *names])]  # noqa: RUF071 (these are no paths)
+    shared = list(starmap(_shared_length, pairwise([b"", *names])))
     rests = [name[length:] for name, length in zip(names, shared, strict=True)]
     return varints([len(names), *shared[1:], *map(len, rests)]) + between + b"".join(rests)
+
+
+def _shared_length(first: bytes, second: bytes) -> int:
+    """How many bytes the two begin with alike."""
+    length = min(len(first), len(second))
+    differing = int.from_bytes(first[:length]) ^ int.from_bytes(second[:length])
+    return length - (differing.bit_length() + 7) // 8
 
 
 class Columns:
