@@ -1,8 +1,10 @@
 """Reads DCP's pickled metadata: what each key is, and where its items are stored."""
 
+import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from functools import cache
 from typing import Any
 
 from bridge.core.box import Shape
@@ -15,34 +17,52 @@ from bridge.storage.store import Location
 
 Item = tuple[str, int, int, Sequence[str] | None]  # file, offset, length, and the transforms that encode it
 Items = dict[Shape | None, tuple[Item, ...]]  # the ranks' copies of each chunk, by its start; None for a plain value
+Chunks = tuple[tuple[Shape, Shape], ...]  # the start and the shape of each
 
 _INDEX_FIELDS = ("fqn", "offset")
 _CHUNK_FIELDS = ("offsets", "sizes")
 _ITEM_FIELDS = ("relative_path", "offset", "length", "transform_descriptors")
 
 
-class _Row:
-    """Stands in for the classes that a large checkpoint has millions of."""
+class _Chunk:
+    """Stands in for a `ChunkStorageMetadata`. A large checkpoint has millions of this and of the next two."""
 
-    __slots__: tuple[str, ...] = ()
-    values: tuple
+    __slots__ = _CHUNK_FIELDS
 
     def __setstate__(self, state: dict) -> None:
-        for name in self.__slots__:
-            setattr(self, name, state.get(name))
-        state.clear()  # the unpickler keeps every state dict until it ends
+        self.offsets = state["offsets"]
+        self.sizes = state["sizes"]
+        state.clear()  # the unpickler may keep every state until it ends
 
 
-def _row_class(names: tuple[str, ...]) -> type:
-    return type("Row", (_Row,), {"__slots__": names, "values": property(attrgetter(*names))})
+class _Index:
+    """Stands in for a `MetadataIndex`."""
+
+    __slots__ = _INDEX_FIELDS
+
+    def __setstate__(self, state: dict) -> None:
+        self.fqn = sys.intern(state["fqn"])  # each rank sends its own copy
+        self.offset = state.get("offset")
+        state.clear()
 
 
-_STAND_INS = {
-    "torch.Size": tuple,
-    f"{CLASSES}.ChunkStorageMetadata": _row_class(_CHUNK_FIELDS),
-    f"{CLASSES}.MetadataIndex": _row_class(_INDEX_FIELDS),
-    STORAGE_INFO: _row_class(_ITEM_FIELDS),
-}
+class _Storage:
+    """Stands in for a `_StorageInfo`."""
+
+    __slots__ = ("item",)
+
+    def __setstate__(self, state: dict) -> None:
+        self.item = state["relative_path"], state["offset"], state["length"], state.get("transform_descriptors")
+        state.clear()
+
+
+def _stand_ins() -> inert.StandIns:
+    return {
+        "torch.Size": cache(tuple),  # so that equal ones are one object
+        f"{CLASSES}.ChunkStorageMetadata": _Chunk,
+        f"{CLASSES}.MetadataIndex": _Index,
+        STORAGE_INFO: _Storage,
+    }
 
 
 @dataclass
@@ -59,7 +79,7 @@ class Metadata:
 
     files: list[str]
     entries: dict[str, list[inert.Record]] = field(default_factory=dict)
-    items: dict[str, Items] = field(default_factory=dict)
+    items: dict[str, Items] = field(default_factory=lambda: defaultdict(dict))
     paths: dict[str, tuple] = field(default_factory=dict)
     ends: dict[str, int] = field(default_factory=dict)
 
@@ -70,13 +90,15 @@ class Metadata:
         planner_data = fields.get("planner_data")
         if isinstance(planner_data, dict):
             self.paths |= planner_data
+        ends = self.ends
         for index, info in fields["storage_data"].items():
-            key, start = _values(index, _INDEX_FIELDS)
-            item = _values(info, _ITEM_FIELDS)
-            items = self.items.setdefault(key, {})
-            items[start] = (*items.get(start, ()), item)
+            key, start = (index.fqn, index.offset) if type(index) is _Index else _values(index, _INDEX_FIELDS)
+            item = info.item if type(info) is _Storage else _values(info, _ITEM_FIELDS)
+            items = self.items[key]
+            items[start] = (*items[start], item) if start in items else (item,)
             file, offset, length, _ = item
-            self.ends[file] = max(self.ends.get(file, 0), offset + length)
+            if offset + length >= ends.get(file, 0):
+                ends[file] = offset + length
 
 
 def files_in(folder: Location) -> list[str]:
@@ -93,7 +115,7 @@ def read(folder: CheckpointFolder) -> Metadata:
     prefetch(folder[name] for name in metadata.files)
     for name in metadata.files:
         with parsing(folder.location / name):
-            metadata.add(inert.load(folder[name].take(), _STAND_INS).fields)
+            metadata.add(inert.load(folder[name].take(), _stand_ins()).fields)
     return metadata
 
 
@@ -110,16 +132,19 @@ def dtype_name(entry: inert.Record) -> str:
     return properties.fields["dtype"].name
 
 
-def chunks_of(entries: Sequence[inert.Record]) -> list[tuple[Shape, Shape]]:
-    """The start and the shape of each non-empty chunk that the ranks list for a tensor, once each."""
-    listed = (_values(chunk, _CHUNK_FIELDS) for entry in entries for chunk in entry.fields["chunks"])
-    return [(start, shape) for start, shape in dict.fromkeys(listed) if 0 not in shape]
+def chunks_of(entries: Sequence[inert.Record]) -> Chunks:
+    """The start and the shape of each chunk that the ranks list for a tensor. Some may be empty, or listed twice."""
+    listed = [chunk for entry in entries for chunk in entry.fields["chunks"]]
+    return tuple([(one.offsets, one.sizes) if type(one) is _Chunk else _values(one, _CHUNK_FIELDS) for one in listed])
 
 
-def _values(record: _Row | inert.Record, names: Sequence[str]) -> Any:
-    """The fields of one of DCP's rows, or of the class that a trainer has put in its place."""
-    if isinstance(record, _Row):
-        return record.values
+def distinct(chunks: Chunks) -> Chunks:
+    """Those that are not empty, once each."""
+    return tuple((start, shape) for start, shape in dict.fromkeys(chunks) if 0 not in shape)
+
+
+def _values(record: inert.Record, names: Sequence[str]) -> Any:
+    """The fields of a class that a trainer has put in the place of one of DCP's."""
     if record.state is None or isinstance(record.state, list):  # a named tuple, or a frozen dataclass with slots
         given = tuple(record.state or record.args)[: len(names)]
         return given + (None,) * (len(names) - len(given))

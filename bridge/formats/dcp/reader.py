@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from bridge.core.errors import BridgeError, Damaged, if_readable, parsing
 from bridge.core.extents import Extent
 from bridge.core.gc_pause import paused_collector
 from bridge.core.remedies import excluding
-from bridge.core.tensor import LazyTensor, StoredChunks
+from bridge.core.tensor import ChunkedTensor, LazyTensor, StoredChunks
 from bridge.core.tree import Index, nest
 from bridge.core.values import Faulty, Refused, entry_or_fault, refusal_in
 from bridge.formats.checkpoint import Checkpoint
@@ -76,7 +77,7 @@ def _read_at_opening(folder: CheckpointFolder, saved: metadata.Metadata, has_sam
                 yield from Window(folder[file], offset, length).all_extents()
             if None in items or not has_samples:
                 continue
-            for start, shape in metadata.chunks_of(saved.entries[key])[:1]:
+            for start, shape in metadata.distinct(metadata.chunks_of(saved.entries[key]))[:1]:
                 file, offset, length, _ = items[start][0]
                 if (shape, length) not in sampled:
                     sampled.add((shape, length))
@@ -89,6 +90,33 @@ def _ends(item: ByteSource) -> Iterator[Extent]:
     return item.extents([0, item.size - length], length)
 
 
+class _Grid(NamedTuple):
+    """How a tensor is cut into chunks. Thousands of tensors are cut in the same few ways.
+
+    Attributes:
+        chunks: Those that hold data.
+        starts: Their starts, as a table.
+        shapes: Their shapes, likewise.
+        fault: What they do wrong, if they do not hold each element exactly once.
+        sharding: The cut, in words.
+    """
+
+    chunks: metadata.Chunks
+    starts: np.ndarray
+    shapes: np.ndarray
+    fault: str | None
+    sharding: str
+
+    @classmethod
+    def of(cls, shape: Shape, listed: metadata.Chunks) -> "_Grid":
+        """The grid of a tensor for which the ranks list these chunks."""
+        chunks = metadata.distinct(listed)
+        starts = [start for start, _ in chunks]
+        shapes = [size for _, size in chunks]
+        table = ChunkedTensor(shape, np.dtype(np.uint8), starts, shapes, [].__getitem__)  # no chunk is opened
+        return cls(chunks, table.starts, table.stops - table.starts, table.fault(), table.describe("chunk"))
+
+
 class _EntryReader:
     """Opens the entries of one folder, and shares the work that they have in common."""
 
@@ -97,6 +125,7 @@ class _EntryReader:
         self._manifest = manifest
         self._embedded = EmbeddedFiles(folder)
         self._twins = Twins(folder.workspaces)
+        self._grid_of = cache(_Grid.of)
         self._constants: dict[bytes, Any] = {}
         self._seen: set[tuple] = set()  # the shapes, dtypes and lengths of chunks that gave no cause to refuse
         self._reordered: set[tuple] = set()  # those of them that were not stored in C order
@@ -136,28 +165,25 @@ class _EntryReader:
         if dtype is None:
             return Refused(f"has the dtype {dtype_name}, which JAX lacks")
 
-        boxes = metadata.chunks_of(entries)
-        starts = [start for start, _ in boxes]
-        sizes = [size for _, size in boxes]
-        copies = [items.get(start, ()) for start in starts]
-        is_embedded = bool(boxes) and all(copies) and self._is_embedded(copies[0][0], sizes[0], dtype)
-        embedded = self._embedded if is_embedded else None
-        chunks = _Chunks(self._folder, self._manifest, key, dtype, copies, self._twins, embedded)
-        chunked = StoredChunks(shape, dtype, starts, sizes, chunks)
-        chunks.starts = chunked.starts
-        chunks.shapes = chunked.stops - chunked.starts
-        fault = chunked.fault()
-        if fault:
-            raise Damaged(self._folder.location, f"the chunks of {key} {fault}")
+        grid = self._grid_of(shape, metadata.chunks_of(entries))
+        if grid.fault:
+            raise Damaged(self._folder.location, f"the chunks of {key} {grid.fault}")
+        copies = [items.get(start, ()) for start, _ in grid.chunks]
         if not all(copies):
             raise Damaged(self._folder.location, f"the chunks of {key} are not all stored")
+
+        first_shape = grid.chunks[0][1] if copies else shape
+        is_embedded = bool(copies) and self._is_embedded(copies[0][0], first_shape, dtype)
+        embedded = self._embedded if is_embedded else None
+        chunks = _Chunks(self._folder, self._manifest, key, dtype, copies, self._twins, embedded, grid.chunks)
         refused = None
         if is_embedded:
-            refused = refusal_in([chunks.copies_of(row) for row in range(len(boxes))])
-        elif boxes:
-            refused = self._refusal(copies[0][0], sizes[0], dtype)
-            chunks.in_c_order = (sizes[0], dtype, copies[0][0][2]) not in self._reordered
-        chunked.sharding = chunked.describe("chunk")
+            refused = refusal_in([chunks.copies_of(row) for row in range(len(copies))])
+        elif copies:
+            refused = self._refusal(copies[0][0], first_shape, dtype)
+            chunks.in_c_order = (first_shape, dtype, copies[0][0][2]) not in self._reordered
+        chunked = StoredChunks(shape, dtype, grid.starts, grid.shapes, chunks)
+        chunked.sharding = grid.sharding
         return refused or chunked
 
     def _is_embedded(self, item: Item, shape: Shape, dtype: np.dtype) -> bool:
@@ -206,8 +232,7 @@ class _Chunks:
     copies: list[tuple[Item, ...]]  # of each chunk
     twins: Twins
     embedded: EmbeddedFiles | None  # where they are, if they are in safetensors' form
-    starts: np.ndarray = field(init=False)
-    shapes: np.ndarray = field(init=False)  # a row for each chunk, which takes far less memory than tuples do
+    chunks: metadata.Chunks
     in_c_order: bool = True  # a guess, which only decides what is fetched ahead
 
     @property
@@ -220,7 +245,7 @@ class _Chunks:
         if self.embedded:
             yield from self.open(row).extents(box)
             return
-        chunk = LazyTensor(self.shapes[row].tolist(), self.dtype)
+        chunk = LazyTensor(self._shape(row), self.dtype)
         for file, offset, length, transforms in self.copies[row]:
             item = Window(self.folder[file], offset, length)
             if transforms or box == chunk.box or length < chunk.nbytes or not self.in_c_order:
@@ -240,19 +265,22 @@ class _Chunks:
     def copies_of(self, row: int) -> list[Any]:
         """What each rank that saved the chunk in this row has for it."""
         if self.embedded:
-            start = tuple(self.starts[row].tolist())
+            start, _ = self.chunks[row]
             return [self.embedded.chunk(file, offset, self.key, start) for file, offset, _, _ in self.copies[row]]
         items = [_item_bytes(self.folder, item, owner=self) for item in self.copies[row]]
         if self.is_remote:  # whose reads are planned as `archive` makes them
             return [archive.read_value(item, self.folder.workspaces) for item in items]
-        return [self.twins.read_value(item, (self.shapes[row].tobytes(), self.dtype)) for item in items]
+        return [self.twins.read_value(item, (self._shape(row), self.dtype)) for item in items]
+
+    def _shape(self, row: int) -> Shape:
+        _, shape = self.chunks[row]
+        return shape
 
     def _check(self, chunk: Any, row: int) -> None:
         key = self.key
         if isinstance(chunk, Refused):
             raise BridgeError(f"{key}: it {chunk.reason}. Leave it out with {excluding(key)}.")
-        shape = tuple(self.shapes[row].tolist())
-        if not isinstance(chunk, LazyTensor) or chunk.shape != shape or chunk.dtype != self.dtype:
+        if not isinstance(chunk, LazyTensor) or chunk.shape != self._shape(row) or chunk.dtype != self.dtype:
             raise Damaged(self.folder.location, f"a chunk of {key} is {chunk!r}, which is not what {METADATA} says")
         recorded = self.manifest.checksum(key, row)
         if recorded is not None and recorded != stored_checksum(chunk):

@@ -7,6 +7,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+from bridge.formats.pickles.pruning import prune
+
+StandIns = Mapping[str, Callable[..., Any]]  # what to use for some globals, by their names
+
+_LARGE_BYTES = 1 << 20  # from this size on, pruning is quicker than checking the opcodes one after another
 _RENAMED = {"__builtin__": "builtins", "pathlib._local": "pathlib", "numpy.core": "numpy._core", "copy_reg": "copyreg"}
 
 
@@ -136,7 +141,7 @@ _LONG_BINPUT = pickle.LONG_BINPUT[0]
 _LONGEST_OPCODE = 1024  # what is not understood this close to the end may just be cut short
 
 
-def length(data: bytes) -> int:
+def length(data: bytes | bytearray) -> int:
     """The length of the pickle at the start of `data`. EOFError if it goes on beyond.
 
     The unpickler allocates what a length or a memo index asks for, so one flipped bit could exhaust the memory. It
@@ -173,8 +178,8 @@ def length(data: bytes) -> int:
 class _Draining(io.RawIOBase):
     """Frees its bytes as they are read. The unpickler's own memory peaks at the end of a large pickle."""
 
-    def __init__(self, data: bytes) -> None:
-        self._rest = bytearray(data)
+    def __init__(self, data: bytearray) -> None:
+        self._rest = data
 
     def readable(self) -> bool:
         """Always true."""
@@ -191,12 +196,12 @@ class _Draining(io.RawIOBase):
 class _InertUnpickler(pickle.Unpickler):
     """Gives a record's class for each global that has no stand-in, and imports nothing."""
 
-    def __init__(self, data: bytes, classes: Mapping[str, type], storage: Callable[[Any], Any] | None) -> None:
+    def __init__(self, data: bytearray, classes: StandIns, storage: Callable[[Any], Any] | None) -> None:
         super().__init__(io.BufferedReader(_Draining(data)), encoding="latin-1")
         self._classes = dict(classes)
         self._storage = storage
 
-    def find_class(self, module: str, name: str) -> type:
+    def find_class(self, module: str, name: str) -> Any:
         """The class that stands for a global, under the name that today's libraries give it."""
         spelling = (module, name)
         for old, new in _RENAMED.items():
@@ -214,9 +219,11 @@ class _InertUnpickler(pickle.Unpickler):
         return self._storage(identity)
 
 
-def load(data: bytes, classes: Mapping[str, type] = {}, storage: Callable[[Any], Any] | None = None) -> Any:
+def load(data: bytes, classes: StandIns | None = None, storage: Callable[[Any], Any] | None = None) -> Any:
     """Plain values and records. `classes` stand in for some globals, and `storage` resolves persistent ids."""
-    length(data)  # raises for a pickle that could exhaust the memory
-    unpickler = _InertUnpickler(data, classes, storage)
+    rest = bytearray(data)
     del data
-    return unpickler.load()
+    is_pruned = len(rest) >= _LARGE_BYTES and prune(rest)
+    if not is_pruned:
+        length(rest)  # raises for a pickle that could exhaust the memory
+    return _InertUnpickler(rest, classes or {}, storage).load()
