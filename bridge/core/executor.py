@@ -5,6 +5,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -19,6 +20,9 @@ from bridge.core.tensor import LazyTensor, roots
 T = TypeVar("T")
 R = TypeVar("R")
 
+_TINY_BYTES = 4096
+_TINY_AT_ONCE = 64
+_TURN_SECONDS = 0.05
 _MISSES_BEFORE_PREFETCH = 3
 _PREFETCH_BYTES = 16 << 20
 _LONGEST_PREFETCHED = 1 << 20
@@ -87,20 +91,41 @@ def run_blocks(
 def _run_local(work: Callable[[int], R], blocks: Sequence[Block], series: list[list[Slab]], budget: Budget) -> list[R]:
     """`work` on each position. Those in a slab run while it is held, and each series of slabs stays on one thread."""
     in_slabs = {position for slabs in series for slab in slabs for position in slab.positions}
-    chains = _chains(blocks, [position for position in range(len(blocks)) if position not in in_slabs])
+    others = [position for position in range(len(blocks)) if position not in in_slabs]
+    tiny = [position for position in others if blocks[position].tensor.nbytes <= _TINY_BYTES]
+    chains = _chains(blocks, sorted(set(others).difference(tiny)))
+    batches = [[tiny[start : start + _TINY_AT_ONCE]] for start in range(0, len(tiny), _TINY_AT_ONCE)]
     reader = SlabReader(budget)
+    turn = threading.Lock()
     results: dict[int, R] = {}
 
-    def run_task(task: Slab | int) -> None:
+    def run_task(task: Slab | list[int] | int) -> None:
         if isinstance(task, int):
             results[task] = work(task)
-            return
-        with reader.holding(task):
-            results.update((position, work(position)) for position in task.positions)
+        elif isinstance(task, Slab):
+            with reader.holding(task):
+                results.update((position, work(position)) for position in task.positions)
+        else:
+            with _if_soon_free(turn):
+                results.update((position, work(position)) for position in task)
 
-    tasks: list[Sequence[Slab | int]] = [*series, *chains]
+    tasks: list[Sequence[Slab | list[int] | int]] = [*series, *chains, *batches]
     _run_chains(run_task, tasks, budget)
     return [results[position] for position in range(len(blocks))]
+
+
+@contextmanager
+def _if_soon_free(turn: threading.Lock) -> Iterator[None]:
+    """Take turns at work on tiny tensors, unless the disk is so slow that waiting for it side by side pays.
+
+    That work is all Python, and threads that hand each other the interpreter at every system call take twice as long.
+    """
+    has_turn = turn.acquire(timeout=_TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if has_turn:
+            turn.release()
 
 
 def run_reading(
