@@ -25,6 +25,7 @@ from bridge.pipeline.source import open_source
 from bridge.pipeline.storable import storable_plan
 from bridge.pipeline.verify import run_verification
 from bridge.planning.sections import Framework
+from bridge.planning.selection import globs
 from bridge.reports.difference import Difference
 from bridge.reports.progress import shown
 from bridge.reports.results import Plan, Report, Summary
@@ -152,7 +153,7 @@ def to_jax(
         >>> params["fc"]["kernel"].shape
         (3, 2)
     """
-    options = Options(rules, direction, None, subtree, include, exclude, dtype)
+    options = Options(rules, direction, None, subtree, globs(include), globs(exclude), dtype)
     return transfer_once(Ends.open(source, like, options, group), Framework.JAX, mesh, copy, progress)
 
 
@@ -216,7 +217,7 @@ def to_torch(
         >>> state["fc.weight"].shape
         torch.Size([2, 3])
     """
-    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    options = Options(rules, direction, lr, subtree, globs(include), globs(exclude), dtype)
     return transfer_once(Ends.open(source, like, options, group, mesh), Framework.TORCH, mesh, copy, progress)
 
 
@@ -306,7 +307,7 @@ def convert(
         >>> report.format, report.tensors, report.nbytes
         ('orbax', 1, 12)
     """
-    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    options = Options(rules, direction, lr, subtree, globs(include), globs(exclude), dtype)
     live_state = [] if is_path(source) else [source]
     ranks = ranks_for(live_state, group, reach=Reach.ROOT)
     orbax = OrbaxOptions(step_prefix, step_digits, orbax_layout, numpy_leaves)
@@ -375,7 +376,7 @@ def plan(
         >>> entry.destination, entry.shape, entry.status
         ('fc/kernel', (3, 2), 'exact')
     """
-    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    options = Options(rules, direction, lr, subtree, globs(include), globs(exclude), dtype)
     ranks = ranks_for([source, like], group)
     options = ranks.run_checked(options.collected)
     opened, template = open_ends(source, like, options, ranks, options.selection)
@@ -481,7 +482,7 @@ def verify(
         ...     bridge.verify(state, f"{folder}/out").ok, bridge.verify({"w": torch.zeros(2)}, f"{folder}/out").ok
         (True, False)
     """
-    options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+    options = Options(rules, direction, lr, subtree, globs(include), globs(exclude), dtype)
     with shown(progress) as callback:
         return run_verification(source, converted, like, options, callback, group)
 
@@ -544,7 +545,7 @@ def diff(
         >>> bridge.diff(a, b, atol=0.5).ok
         True
     """
-    options = Options(rules, direction, None, subtree, include, exclude, dtype)
+    options = Options(rules, direction, None, subtree, globs(include), globs(exclude), dtype)
     tolerance = Tolerance(atol, rtol)
     with shown(progress) as callback:
         return run_diff(a, b, options, tolerance, callback, group)

@@ -15,6 +15,7 @@ from bridge.formats import orbax
 from bridge.interop.orbax_item import ItemSave, check_can_save, check_is_written
 from bridge.pipeline.convert import Conversion
 from bridge.pipeline.plan import Options
+from bridge.planning.selection import globs
 from bridge.rules.rule_lists import collect
 from bridge.types import (
     ByteSize,
@@ -122,6 +123,8 @@ class TorchSave(ocp.args.CheckpointArgs):
     def __post_init__(self) -> None:
         check_can_save(self.state)  # by the time a manager calls the handler, it has cleared the step's folder
         self.rules = collect(self.rules)
+        self.include = globs(self.include)
+        self.exclude = globs(self.exclude)
         _as_json(self.custom_metadata)
 
 
@@ -173,6 +176,10 @@ class TorchRestore(ocp.args.CheckpointArgs):
     dtype: DTypeLike | None = None
     direction: Direction | None = None
     group: ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        self.include = globs(self.include)
+        self.exclude = globs(self.exclude)
 
 
 def _as_json(custom_metadata: Any) -> Any:

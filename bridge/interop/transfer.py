@@ -28,6 +28,7 @@ from bridge.pipeline.plan import Options, summarised
 from bridge.pipeline.source import Source as OpenSource
 from bridge.pipeline.source import open_source
 from bridge.planning.sections import Framework
+from bridge.planning.selection import globs
 from bridge.reports.results import Plan
 from bridge.types import ByteSize, Direction, DTypeLike, Globs, LearningRate, Like, ProcessGroup, RulesLike, Tree
 
@@ -120,7 +121,7 @@ class Transfer:
         parse_size(max_memory)
         if like is None:
             raise InvalidType("A Transfer needs like, which says what to make. For one call without, use to_jax.")
-        options = Options(rules, direction, lr, subtree, include, exclude, dtype)
+        options = Options(rules, direction, lr, subtree, globs(include), globs(exclude), dtype)
         ends = Ends.open(source, like, options, group, keeps_jax_ties=False)
         if ends.source.checkpoints:
             ends.source.release()

@@ -194,3 +194,15 @@ def test_copy_false_shares_memory_both_ways(device):
         {"w": tensor + torch.arange(64, device=device)}, rules=[Rule("w", "k", "o i -> i o")], copy=False
     )["k"]
     assert moved.devices() == array.devices() and jnp.array_equal(moved[:, 0], jnp.arange(64))
+
+
+def test_globs_may_come_from_an_iterator(tmp_path):
+    kept = {"a": torch.ones(2)}
+    state = kept | {"b": torch.ones(2)}
+    assert list(bridge.to_jax(state, exclude=iter(["b"]))) == ["a"]
+    assert list(bridge.to_torch(state, include=iter(["a"]))) == ["a"]
+    assert list(bridge.Transfer(state, like={"a": jnp.ones(2)}, exclude=iter(["b"]))(state)) == ["a"]
+    assert bridge.plan(state, exclude=iter(["b"])).entries == bridge.plan(state, exclude="b").entries
+    assert bridge.convert(state, tmp_path / "out", exclude=iter(["b"])).tensors == 1
+    assert bridge.verify(state, tmp_path / "out", exclude=iter(["b"])).ok
+    assert bridge.diff(state, kept, exclude=iter(["b"])).ok

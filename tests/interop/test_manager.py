@@ -343,3 +343,13 @@ def _with_jax_alone(run):
 
 def test_without_torch_distributed_the_first_process_writes(tmp_path):
     assert ranks.run(2, _with_jax_alone, tmp_path, with_jax=True) == [5, 5]
+
+
+def test_globs_from_an_iterator_last_as_long_as_the_args(tmp_path):
+    state = {name: torch.ones(2) for name in "abc"}
+    restore = bridge.TorchRestore(exclude=iter(["b"]))
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=bridge.TorchSave(state, exclude=iter(["c"])))
+        manager.wait_until_finished()
+        for _ in range(2):
+            assert list(manager.restore(1, args=restore)) == ["a"]
