@@ -258,3 +258,16 @@ def test_the_reader_keeps_no_temporary_file_open(tmp_path, monkeypatch):
     dcp.load(state, storage_reader=bridge.OrbaxReader(tmp_path / "in", rules=[rule]))
     assert stock.same_bits(state["1.weight"], matrix[:, 24:])
     assert opened and all(file.closed for file in opened)
+
+
+def test_a_cached_plan_is_refused_with_the_remedy(tmp_path):
+    class Planner(dcp.DefaultSavePlanner):
+        """DCP keeps the plans by the name of the planner's class."""
+
+    def save(step):
+        writer = bridge.OrbaxWriter(tmp_path, step=step)
+        dcp.save({"w": torch.ones(2)}, storage_writer=writer, planner=Planner(enable_plan_caching=True))
+
+    save(1)
+    with pytest.raises(CheckpointException, match="Leave enable_plan_caching=False"):
+        save(2)
