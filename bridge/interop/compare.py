@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from bridge.core.errors import InvalidType, InvalidValue
+from bridge.core.errors import InvalidType
 from bridge.core.tree import slashed
 from bridge.interop.comparing.alignment import Error, Tolerance
 from bridge.interop.comparing.calls import for_jax
@@ -19,6 +19,7 @@ from bridge.interop.comparing.flax_run import Caller, FlaxRun, runnable
 from bridge.interop.comparing.steps import CONVOLUTIONS, Step, lined_up, without_harmless
 from bridge.interop.comparing.torch_run import TorchRun
 from bridge.interop.infer_rules import infer_rules
+from bridge.pipeline import measures
 from bridge.reports.comparison import Comparison, ModuleEntry, Verdict
 from bridge.rules.rule_lists import Rules, collect, of_kind
 from bridge.rules.statements import Rule
@@ -77,17 +78,16 @@ def compare(
     """
     if not isinstance(torch_module, nn.Module):
         raise InvalidType(f"compare runs a torch.nn.Module, and got a {type(torch_module).__name__}.")
-    if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
-        raise InvalidValue(f"atol and rtol must be finite and not negative, and are {atol} and {rtol}.")
+    measures.Tolerance(atol, rtol)  # raises for the values that `diff` refuses too
     model = runnable(flax_model)
     statements = collect(rules)
     tolerance = Tolerance(atol, rtol)
     run = TorchRun(torch_module, inputs, kwargs or {})
 
+    modules = {call.name: call.module for call in run.calls if call.call.outputs}
     attempts = []
     for flax in _flax_runs(model, flax_call or _call, run, inputs, kwargs or {}):
         counterparts = _counterparts(torch_module, flax, statements)
-        modules = {call.name: call.module for call in run.calls if call.call.outputs}
         steps = lined_up(run, flax, counterparts.of(modules) if counterparts else {}, tolerance)
         if steps[0].has_same_input():
             return _comparison(steps, counterparts)

@@ -37,8 +37,7 @@ class Filled(NamedTuple):
         if not self.memory:
             return None, None
         own = self.memory[0][position]
-        is_plain = not (is_wrapper(own) or own.is_conj() or own.is_neg())
-        if is_plain and (own.is_cpu or not on_host):
+        if _is_plain(own) and (own.is_cpu or not on_host):
             return own, as_buffer(own.detach() if own.requires_grad else own)
         staged = torch.empty(box.shape, dtype=own.dtype, device=HOST if on_host else own.device)
         return staged, as_buffer(staged)
@@ -49,10 +48,15 @@ class Filled(NamedTuple):
             own = shards[position]
             if own is memory:
                 continue
-            if is_wrapper(own) or own.is_conj() or own.is_neg():
-                own.detach().copy_(memory.detach())
-            else:
+            if _is_plain(own):
                 as_bits(own.detach()).copy_(as_bits(resolved(memory)))
+            else:
+                own.detach().copy_(memory.detach())
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values as they are."""
+    return not (is_wrapper(tensor) or tensor.is_conj() or tensor.is_neg())
 
 
 class Out(NamedTuple):
@@ -103,11 +107,11 @@ def _memory(tensors: dict[KeyPath, Any], target: TorchTarget, problems: Problems
 
 
 def _untied(tensors: dict[KeyPath, Any]) -> dict[KeyPath, Any]:
-    """The first path of each distinct tensor."""
+    """One path for each distinct tensor."""
     if len(tensors) == 1:
         return tensors
-    first_with = {identity(tensor) if torch.is_tensor(tensor) else path: path for path, tensor in tensors.items()}
-    return {path: tensors[path] for path in first_with.values()}
+    paths = {identity(tensor) if torch.is_tensor(tensor) else path: path for path, tensor in tensors.items()}
+    return {path: tensors[path] for path in paths.values()}
 
 
 def _repeats_elements(tensor: torch.Tensor) -> bool:

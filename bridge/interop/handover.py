@@ -247,7 +247,7 @@ class Handover:
     def _reduce(self, call: Call, failure: Failure) -> None:
         """Reduce the Partial DTensors, which is collective, and so has waited until every rank was ready."""
         for live in self._inputs.partial:
-            from bridge.interop.copies.torch_layout import reduced
+            from bridge.pytorch.placements import reduced  # it imports torch
 
             assert live.path is not None
             leaves = {live.path: reduced(call.leaves[live.path])}

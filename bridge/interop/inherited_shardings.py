@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
 from bridge.core.elementwise import unmoved
 from bridge.core.ranks import Ranks
@@ -81,10 +81,7 @@ class TorchShardings:
             return None
         assert isinstance(choice.sharding, NamedSharding)
         mesh = choice.sharding.mesh
-        entries = [shardings.spec_entry(names) for names in self._axes(tensor, mesh)]
-        while entries and entries[-1] is None:
-            entries.pop()
-        return Choice(NamedSharding(mesh, PartitionSpec(*entries)))
+        return Choice(shardings.named(mesh, self._axes(tensor, mesh)))
 
     def _axes(self, tensor: LazyTensor, mesh: Mesh) -> _Axes:
         """How `tensor` is sharded over `mesh`. An axis that the mesh would not divide is replicated."""

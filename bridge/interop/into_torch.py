@@ -26,9 +26,9 @@ from bridge.pipeline.source import Source
 from bridge.planning.result import Planned
 from bridge.pytorch.placements import mesh_spec
 from bridge.pytorch.reshard import TensorTarget
-from bridge.pytorch.shards import local_tensors
+from bridge.pytorch.shards import same_locally
 from bridge.pytorch.source import TorchDistributed, identity
-from bridge.pytorch.tensors import HOST, TorchTensor, as_bytes, as_numpy, resolved, torch_dtype
+from bridge.pytorch.tensors import HOST, TorchTensor, as_numpy, torch_dtype
 
 
 class IntoTorch:
@@ -92,7 +92,7 @@ class IntoTorch:
     def review(self, values: Values) -> list[str]:
         """The pairs that `like` ties, and whose new tensors differ in this rank's shards."""
         pairs = [(first, second) for first, second in self._ties if first in values and second in values]
-        lost = [(first, second) for first, second in pairs if not _same_locally(values[first], values[second])]
+        lost = [(first, second) for first, second in pairs if not same_locally(values[first], values[second])]
         return [f"{dotted(first)} and {dotted(second)}" for first, second in lost]
 
     def tree(self, planned: Planned, values: Values) -> Any:
@@ -181,11 +181,3 @@ def _ties_in(like: Leaves) -> list[tuple[KeyPath, KeyPath]]:
         if first != path and is_tie:
             ties.append((first, path))
     return ties
-
-
-def _same_locally(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether this rank's shards of two new tensors have the same bits."""
-    if first is second:
-        return True
-    pairs = zip(local_tensors(first), local_tensors(second), strict=True)
-    return all(torch.equal(as_bytes(resolved(one)), as_bytes(resolved(other))) for one, other in pairs)

@@ -7,13 +7,13 @@ from functools import lru_cache
 import jax
 import torch
 import torch.distributed as dist
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from bridge.core.errors import BridgeError
 from bridge.core.ranks import Ranks
 from bridge.core.sharding import MeshSpec, Placements, ShardDim, Sharding
 from bridge.interop.copies.jax_layout import is_torchs_too
-from bridge.pytrees.shardings import Choice, auto_mesh, spec_axes, spec_entry
+from bridge.pytrees.shardings import Choice, auto_mesh, named, spec_axes
 
 # Both take collectives to work out, so they are kept for the life of the process.
 _devices_by_ranks: dict[tuple, dict[int, jax.Device]] = {}
@@ -93,17 +93,15 @@ def jax_sharding(sharding: Sharding, mesh: Mesh) -> Choice | None:
     if names is None:
         return None
 
-    entries = []
+    axes = []
     is_uneven = False
     for axis, size in enumerate(sharding.shape):
         dims = sharding.nesting(axis)
         if dims is None or size % math.prod(mesh.shape[names[dim]] for dim in dims):
             dims = []
             is_uneven = True
-        entries.append(spec_entry([names[dim] for dim in dims]))
-    while entries and entries[-1] is None:
-        entries.pop()
-    return Choice(NamedSharding(mesh, PartitionSpec(*entries)), is_uneven)
+        axes.append([names[dim] for dim in dims])
+    return Choice(named(mesh, axes), is_uneven)
 
 
 def placements_of(sharding: jax.sharding.Sharding, spec: MeshSpec) -> Placements | None:

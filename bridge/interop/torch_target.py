@@ -13,7 +13,7 @@ from bridge.core.tree import is_instance
 from bridge.interop.copies.buffers import Array
 from bridge.interop.copies.torch_buffers import as_buffer
 from bridge.interop.copies.torch_layout import Outline, TorchLayout, outline_of
-from bridge.pytorch.placements import torch_placements
+from bridge.pytorch.placements import partials, torch_placements
 from bridge.pytorch.process_groups import own_rank
 from bridge.pytorch.reshard import TensorTarget
 from bridge.pytorch.tensors import HOST, torch_dtype, unwrapped
@@ -47,7 +47,7 @@ class TorchTarget:
         if sharding is None:
             return Outline(tensor.shape, self._dtype)
         placements = tuple(torch_placements(sharding.placements))
-        if isinstance(template, DTensor) and not any(placement.is_partial() for placement in template.placements):
+        if isinstance(template, DTensor) and not partials(template):
             placements = template.placements  # torch has more than one way to spell some
         shard = sharding.shard(own_rank())
         local_shape = shard.shape if shard and 0 not in shard.shape else None

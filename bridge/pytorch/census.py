@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from bridge.core.errors import InvalidValue, Problems
 from bridge.core.ranks import Ranks, digest_of
 from bridge.pytorch import internals
-from bridge.pytorch.placements import describe, dtensor_sharding, mesh_spec
+from bridge.pytorch.placements import describe, dtensor_sharding, mesh_spec, partials
 from bridge.pytorch.shards import SHARDED, Facts, LiveShards, ShardSurvey
 
 
@@ -127,9 +127,8 @@ def _entry(value: object) -> _Entry:
         return _Entry("")
     form = f"{value.dtype} {tuple(value.size())}"
     if isinstance(value, DTensor):
-        partials = "".join(f", {placement!r}" for placement in value.placements if placement.is_partial())
-        layout = f"as {describe(dtensor_sharding(value))}{partials}"
-        return _Entry(form, layout, mesh_spec(value.device_mesh).ranks)
+        words = [describe(dtensor_sharding(value)), *map(repr, partials(value))]
+        return _Entry(form, f"as {', '.join(words)}", mesh_spec(value.device_mesh).ranks)
     if isinstance(value, internals.ShardedTensor):
         group = internals.group_of(value) or dist.group.WORLD
         return _Entry(form, "as a ShardedTensor", tuple(dist.get_process_group_ranks(group)))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from bridge.core.box import Box
+from bridge.core.box import Box, ceil_div
 from bridge.core.errors import InvalidValue
 from bridge.pytorch.exchange import Pieces
 from bridge.pytorch.fsdp1 import FlatPart, row_target
@@ -120,7 +120,7 @@ def rows_needed(part: FlatPart) -> list[Box]:
         return []
     row = _row_length(part)
     first = run.start[0] // row
-    stop = -(-run.stop[0] // row)
+    stop = ceil_div(run.stop[0], row)
     other_axes = [(0, size) for size in part.shape[1:]]
     return [Box.of([(first, stop), *other_axes])]
 

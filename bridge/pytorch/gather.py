@@ -14,6 +14,7 @@ from bridge.core.box import Box
 from bridge.core.errors import InvalidValue, warn
 from bridge.core.gc_pause import paused_collector
 from bridge.core.ranks import Ranks, Reach
+from bridge.core.text import listed
 from bridge.core.tree import PLAIN, KeyPath, children, flatten, is_instance, labels, unknown_leaf, walk
 from bridge.pytorch.exchange import Delivery
 from bridge.pytorch.gather_kinds import fetch_kinds
@@ -187,9 +188,8 @@ def _work(census: Census[_Interest], ranks: Ranks) -> _Work:
 def _warn_of_missing(kinds: Sequence[Kind]) -> None:
     names = [name for kind in kinds if kind.is_plain_tensor and kind.is_lacked_by(own_rank()) for name in kind.names]
     if names:
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         warn(
-            f"Other ranks have plain tensors that this rank's result lacks: {names[0]}{others}. To get the entries of "
+            f"Other ranks have plain tensors that this rank's result lacks: {listed(names, 1)}. To get the entries of "
             "all ranks, pass group=."
         )
 

@@ -82,7 +82,7 @@ class LoadHooks:
         for key in (*foreign, *missing):
             # A state that is merely partial, as strict=False allows, is no sign of an older version.
             if strict or self._branch(key) in self._foreign_branches:
-                self._of_unknown_version.update(_ancestors(key))
+                self._of_unknown_version.update(names.ancestors(key))
 
     @property
     def are_needed(self) -> bool:
@@ -170,7 +170,7 @@ class LoadHooks:
 
     def _branch(self, key: str) -> str | None:
         """The outermost module with hooks that would see this entry."""
-        return next((name for name in _ancestors(key) if name in self._hooked), None)
+        return next((name for name in names.ancestors(key) if name in self._hooked), None)
 
     def _branches_of(self, keys: Iterable[str]) -> set[str]:
         return {branch for branch in map(self._branch, keys) if branch is not None}
@@ -197,12 +197,6 @@ def _has_hooks(module: nn.Module, strict: bool) -> bool:
 
 def _parent(key: str) -> str:
     return key.rpartition(".")[0]
-
-
-def _ancestors(key: str) -> Iterator[str]:
-    """The names of the modules above an entry, from the root down."""
-    steps = key.split(".")
-    return (".".join(steps[:depth]) for depth in range(len(steps)))
 
 
 def _version_key(module_name: str) -> str:

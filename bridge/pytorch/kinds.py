@@ -17,7 +17,7 @@ from bridge.core.ranks import Ranks
 from bridge.core.tree import KeyPath
 from bridge.optimizers.stage_groups import GROUPS, listed_parameter
 from bridge.pytorch.internals import ShardedTensor, local_tensor
-from bridge.pytorch.placements import mesh_spec
+from bridge.pytorch.placements import mesh_spec, partials
 from bridge.pytorch.process_groups import own_rank
 from bridge.pytorch.shards import SHARDED
 from bridge.pytorch.source import identity
@@ -140,7 +140,7 @@ def _sharded_inventory(tensors: Mapping[str, torch.Tensor]) -> _Inventory:
     for names in alike.values():
         example = tensors[names[0]]
         form = Form.OUTSIDE if _is_outside(example) else Form.SHARDS
-        if _is_partial(example):  # each is reduced by itself
+        if isinstance(example, DTensor) and partials(example):  # each is reduced by itself
             kinds += [(form, [name]) for name in names]
         else:
             kinds.append((form, names))
@@ -160,10 +160,6 @@ def _traits_and_address(tensor: torch.Tensor) -> tuple[Hashable, Hashable]:
 
 def _is_outside(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, DTensor) and own_rank() not in mesh_spec(tensor.device_mesh).coordinates()
-
-
-def _is_partial(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
 def _plain_inventory(leaves: Mapping[KeyPath, object], names: Mapping[KeyPath, str]) -> _Inventory:

@@ -31,6 +31,12 @@ def joined(module_name: str, name: str) -> str:
     return f"{module_name}.{name}".lstrip(".")
 
 
+def ancestors(name: str) -> list[str]:
+    """The names of the modules around an entry or a module, from the root down."""
+    steps = name.split(".") if name else []
+    return [".".join(steps[:length]) for length in range(len(steps))]
+
+
 def clean(model: nn.Module, key: str) -> str:
     """A key without its wrappers. It may be from `named_parameters`, which shows them all, or from `state_dict`."""
     module: nn.Module | None = model

@@ -56,6 +56,17 @@ def _to_torch(placement: ShardDim | None) -> Placement:
     return StridedShard(placement.axis, split_factor=placement.stride)
 
 
+def partials(tensor: DTensor) -> list[Placement]:
+    """The placements along which a DTensor has yet to be reduced."""
+    return [placement for placement in tensor.placements if placement.is_partial()]
+
+
+def reduced(tensor: DTensor) -> DTensor:
+    """A DTensor with its Partial placements replicated. Collective."""
+    placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
+    return tensor.redistribute(placements=placements)
+
+
 def describe(sharding: Sharding) -> str:
     """A sharding in torch's words, such as "R, S(0) on 2×4"."""
     return _describe(sharding.mesh.shape, sharding.placements)

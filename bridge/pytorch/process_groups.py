@@ -15,7 +15,7 @@ from bridge.core.errors import BridgeError, InvalidType, InvalidValue
 from bridge.core.ranks import Ranks, Reach
 from bridge.pytorch import internals
 from bridge.pytorch.backends import backends_of, object_device
-from bridge.pytorch.placements import dtensor_sharding, mesh_spec
+from bridge.pytorch.placements import dtensor_sharding, mesh_spec, partials
 from bridge.pytorch.subgroups import subgroup
 from bridge.pytorch.tensors import HOST
 
@@ -178,7 +178,7 @@ def _layouts(leaves: Iterable[object], by_placements: bool) -> _Layouts:
 def _one_copy(tensor: DTensor) -> Sequence[int]:
     """The ranks that hold one whole copy together with this one. Reducing a Partial takes the whole mesh."""
     sharding = dtensor_sharding(tensor)
-    if any(placement.is_partial() for placement in tensor.placements):
+    if partials(tensor):
         return sharding.mesh.ranks
     return sharding.shard_group(own_rank())
 

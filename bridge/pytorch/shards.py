@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from bridge.core.box import Box, Shape, tiling_fault
 from bridge.core.errors import BridgeError, InvalidValue
@@ -14,9 +14,9 @@ from bridge.core.ranks import Ranks, digest_of
 from bridge.core.sharding import Coordinate, Holders, MeshSpec, ShardDim, Sharding
 from bridge.pytorch import internals
 from bridge.pytorch.internals import ShardedTensor, ShardedTensorShard
-from bridge.pytorch.placements import describe, dtensor_sharding
+from bridge.pytorch.placements import describe, dtensor_sharding, partials, reduced
 from bridge.pytorch.process_groups import own_rank
-from bridge.pytorch.tensors import HOST, resolved
+from bridge.pytorch.tensors import HOST, as_bytes, resolved, unwrapped
 
 SHARDED = (DTensor, ShardedTensor)
 
@@ -114,8 +114,8 @@ class ShardSurvey:
         sharding = dtensor_sharding(tensor)
         self.shardings[name] = sharding
         description = f"DTensor {tensor.dtype} {sharding.shape} {describe(sharding)}"
-        if None in sharding.placements and (partials := _partials(tensor)):
-            description += f" {partials}"
+        if None in sharding.placements and partials(tensor):
+            description += f" {partials(tensor)}"
         self.descriptions[name] = description
         try:
             sharding.mesh.check()
@@ -155,15 +155,10 @@ def _fitted(name: str, sharding: Sharding, shapes: Mapping[Coordinate, Shape], r
         raise InvalidValue(f"{name}: {error}.{remedy}") from None
 
 
-def _partials(tensor: DTensor) -> list[object]:
-    return [placement for placement in tensor.placements if placement.is_partial()]
-
-
 def _of_dtensor(tensor: DTensor, sharding: Sharding, rank: int) -> LiveShards:
     """Collective, if the tensor has a Partial placement."""
-    if None in sharding.placements and _partials(tensor):
-        reduced = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
-        tensor = tensor.redistribute(placements=reduced)
+    if None in sharding.placements and partials(tensor):
+        tensor = reduced(tensor)
     local = resolved(internals.local_tensor(tensor))
 
     shard = sharding.shard(rank)
@@ -233,3 +228,13 @@ def local_device(tensor: torch.Tensor) -> torch.device:
     """Where this rank's data of a tensor of any kind is."""
     local = local_tensors(tensor)
     return local[0].device if local else HOST
+
+
+def same_locally(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether this rank's shards of two tensors have the same bits, once cast to `dtype` if that is given."""
+
+    def bits(local: torch.Tensor) -> torch.Tensor:
+        return as_bytes(resolved(unwrapped(local)).to(dtype=dtype))
+
+    pairs = zip(local_tensors(first), local_tensors(second), strict=True)
+    return first is second or all(torch.equal(bits(one), bits(other)) for one, other in pairs)

@@ -17,6 +17,7 @@ from bridge.core.tensor import LazyTensor, NumpyTensor
 from bridge.core.tree import PLAIN, KeyPath, flatten, labels, walk
 from bridge.core.values import Refused
 from bridge.pytorch import internals
+from bridge.pytorch.placements import partials
 from bridge.pytorch.shards import SHARDED, local_device
 from bridge.pytorch.source import TensorSurvey, refusal_of, role_of
 from bridge.pytorch.tensors import HOST, as_bytes, plain_copy
@@ -120,7 +121,7 @@ def _torch_card(name: str, survey: TensorSurvey) -> Card:
 def _only_element(tensor: torch.Tensor) -> bytes | None:
     """The bytes of a number such as `step`, which every rank's planner reads, if this rank has it."""
     if isinstance(tensor, DTensor) and tensor.numel() == 1:
-        if any(placement.is_partial() for placement in tensor.placements):
+        if partials(tensor):
             return None
         tensor = internals.local_tensor(tensor)
     if isinstance(tensor, SHARDED) or tensor.numel() != 1 or tensor.is_meta:

@@ -9,9 +9,8 @@ from bridge.core.errors import Problems
 from bridge.core.ranks import Ranks
 from bridge.pytorch.model_parts import ModelParts
 from bridge.pytorch.reshard import TensorTarget
-from bridge.pytorch.shards import SHARDED, local_tensors
+from bridge.pytorch.shards import SHARDED, same_locally
 from bridge.pytorch.source import ties
-from bridge.pytorch.tensors import as_bytes, resolved, unwrapped
 
 
 def tied_names(model: ModelParts) -> list[list[str]]:
@@ -39,7 +38,7 @@ def check_ties(
         for name in given[1:]:
             own = distributed(values[name], targets[name])
             first = distributed(values[given[0]], targets[name])
-            if not _same_locally(own, first, live[name].dtype):
+            if not same_locally(own, first, live[name].dtype):
                 problems.add(
                     f"model.{name}",
                     f"the model ties it to {given[0]}, and the state has different values for the two. Untie them "
@@ -50,13 +49,3 @@ def check_ties(
 def distributed(value: torch.Tensor, target: TensorTarget) -> torch.Tensor:
     """A value as `target` has it. It is so already, or a load hook has made it whole."""
     return value if isinstance(value, SHARDED) else target.distribute(value)
-
-
-def _same_locally(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether this rank's shards of two tensors have the same bits in `dtype`."""
-    pairs = zip(local_tensors(first), local_tensors(second), strict=True)
-    return all(torch.equal(_bytes_in(one, dtype), _bytes_in(other, dtype)) for one, other in pairs)
-
-
-def _bytes_in(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return as_bytes(resolved(unwrapped(tensor)).to(dtype))

@@ -11,10 +11,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from bridge.core.box import Box, Shape, ceil_div
 from bridge.core.errors import BridgeError, warn
+from bridge.core.text import listed
 
 SpecEntry = str | tuple[str, ...] | None  # what a PartitionSpec says of one axis
-
-_MOST_NAMES = 5
 
 
 class Choice(NamedTuple):
@@ -113,6 +112,14 @@ def with_auto_axes(array: jax.Array) -> jax.Array:
     return jax.make_array_from_single_device_arrays(array.shape, NamedSharding(mesh, sharding.spec), shards)
 
 
+def named(mesh: Mesh, axes: Sequence[Sequence[str]]) -> NamedSharding:
+    """The sharding that cuts each of an array's axes over these mesh axes. Its spec has no None at the end."""
+    entries = [spec_entry(mesh_axes) for mesh_axes in axes]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return NamedSharding(mesh, PartitionSpec(*entries))
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     """All of an array on every device of `mesh`."""
     return NamedSharding(mesh, PartitionSpec())
@@ -130,9 +137,5 @@ def by_rows(shape: Shape, mesh: Mesh) -> Choice:
 
 def warn_uneven(names: Sequence[str]) -> None:
     """Warn of the arrays whose `Choice` was uneven, if there are any."""
-    if not names:
-        return
-    listing = ", ".join(names[:_MOST_NAMES])
-    if len(names) > _MOST_NAMES:
-        listing += f" and {len(names) - _MOST_NAMES} more"
-    warn(f"JAX cannot shard unevenly, so an axis of these is replicated: {listing}.")
+    if names:
+        warn(f"JAX cannot shard unevenly, so an axis of these is replicated: {listed(names)}.")

@@ -20,7 +20,7 @@ from bridge.planning.alternatives import settled
 from bridge.planning.context import PlanContext
 from bridge.planning.request import Request
 from bridge.planning.sections import Framework, StateSections, detect_sections
-from bridge.pytorch.names import joined
+from bridge.pytorch.names import ancestors, joined
 from bridge.rules import layouts
 from bridge.rules.bound_rules import BoundRule
 from bridge.rules.rule_lists import Rules
@@ -124,12 +124,6 @@ class Counterparts:
                     if not tolerance.error(as_numpy(made.load()), as_numpy(held.load())).is_tolerated:
                         unlike.append(name)
         return unlike
-
-
-def ancestors(name: str) -> list[str]:
-    """The modules around a tensor or a module, the outermost first. The model itself is called ""."""
-    steps = name.split(".") if name else []
-    return [".".join(steps[:length]) for length in range(len(steps))]
 
 
 def _bound(model: nn.Module, flax: FlaxRun, rules: Rules) -> tuple[PlanContext, StateSections]:

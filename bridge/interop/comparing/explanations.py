@@ -8,8 +8,9 @@ from bridge.core.text import folded_lines, listed
 from bridge.core.tree import dotted
 from bridge.interop.comparing.alignment import Error
 from bridge.interop.comparing.causes import Cause, cause_before, cause_inside
-from bridge.interop.comparing.counterparts import Counterparts, ancestors
+from bridge.interop.comparing.counterparts import Counterparts
 from bridge.interop.comparing.steps import Step, WholeStep
+from bridge.pytorch.names import ancestors
 from bridge.reports.comparison import Verdict
 
 _NO_CAUSE = "None of the usual causes fits."

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from bridge.core.tree import KeyPath
 from bridge.interop.comparing.alignment import Error, Features, Freedom, Tolerance, closest, fits
 from bridge.interop.comparing.calls import Call, floats
-from bridge.interop.comparing.counterparts import Counterpart, ancestors
+from bridge.interop.comparing.counterparts import Counterpart
 from bridge.interop.comparing.flax_run import FlaxRun, Path
 from bridge.interop.comparing.results import Results, paired_results
 from bridge.interop.comparing.torch_run import TorchRun
+from bridge.pytorch.names import ancestors
 from bridge.reports.comparison import Verdict
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

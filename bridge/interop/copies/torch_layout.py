@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from bridge.core.box import Box, Shape
 from bridge.core.sharding import Holders, Sharding
@@ -125,12 +125,6 @@ def span_of(tensor: torch.Tensor) -> Span:
         return start, start + tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return start, start + (last + 1) * tensor.element_size()
-
-
-def reduced(tensor: DTensor) -> DTensor:
-    """A DTensor with its Partial placements replicated. Collective."""
-    placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
-    return tensor.redistribute(placements=placements)
 
 
 def layout_of(tensor: LazyTensor) -> tuple[TorchLayout, Holders | None]:

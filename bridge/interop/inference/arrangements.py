@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from bridge.core.box import Shape
+from bridge.rules import layouts
 
 Order = tuple[int, ...]  # torch's axes, in the order that JAX has them
 PART = "part"  # the placeholder for the parts of a fused projection
@@ -115,7 +116,8 @@ def _regroupings(torch: Shape, jax: Shape) -> Iterator[_Sides]:
         sizes: dict[str, int] = {}
         for axis, run in zip(order, runs, strict=True):
             before[axis] = [f"{names[axis]}{number}" if len(run) > 1 else names[axis] for number in range(len(run))]
-            sizes |= dict(zip(before[axis], run, strict=True)) if len(run) > 1 else {}
+            if len(run) > 1:
+                sizes.update(zip(before[axis], run, strict=True))
         long_axes = iter([name for axis in order for name in before[axis]])
         yield order, before, ["1" if length == 1 else next(long_axes) for length in jax], sizes
 
@@ -135,5 +137,6 @@ def _runs(products: Sequence[int], lengths: Sequence[int]) -> list[list[int]] | 
 
 
 def _pattern(before: Sequence[Sequence[str]], after: Sequence[str]) -> str | None:
-    groups = [f"({' '.join(group)})" if len(group) > 1 else "".join(group) or "1" for group in before]
-    return None if groups == list(after) else f"{' '.join(groups)} -> {' '.join(after)}"
+    torch = layouts.show(tuple(map(tuple, before)))
+    jax = " ".join(after)
+    return None if torch == jax else f"{torch} -> {jax}"

@@ -47,7 +47,7 @@ class Family:
             return (), [(name, [name]) for name in self.names]
         for depth in range(1, min(len(self.varying), len(STACKS)) + 1):
             positions = self.varying[-depth:]
-            indices = [tuple(_numbers(name)[position] for position in positions) for name in self.names]
+            indices = [tuple(numbers_in(name)[position] for position in positions) for name in self.names]
             lengths = tuple(max(column) + 1 for column in zip(*indices, strict=True))
             size = math.prod(lengths)
             if size * count == len(indices) and indices == list(itertools.product(*map(range, lengths))) * count:
@@ -56,7 +56,8 @@ class Family:
         return None
 
 
-def _numbers(name: str) -> tuple[int, ...]:
+def numbers_in(name: str) -> tuple[int, ...]:
+    """The numbers that stand alone in a name, as a layer's does."""
     return tuple(map(int, INDEX.findall(name)))
 
 
@@ -93,8 +94,8 @@ def _digits(name: str) -> list[int]:
 
 
 def _family(names: Iterable[str]) -> Family:
-    ordered = sorted(names, key=_numbers)
-    columns = enumerate(zip(*map(_numbers, ordered), strict=True))
+    ordered = sorted(names, key=numbers_in)
+    columns = enumerate(zip(*map(numbers_in, ordered), strict=True))
     return Family(tuple(ordered), tuple(position for position, column in columns if len(set(column)) > 1))
 
 

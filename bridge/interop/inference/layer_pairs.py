@@ -10,6 +10,7 @@ from bridge.core.tree import is_instance
 from bridge.interop.inference.hints import Hints
 from bridge.interop.inference.layers import FlaxLayer, leaf_for
 from bridge.interop.inference.nnx_models import nnx_nodes
+from bridge.interop.inference.pairing import STATISTICS
 from bridge.interop.inference.words import Steps, steps, without_lists
 from bridge.planning.sections import StateSections, template_shapes
 from bridge.pytorch import names
@@ -109,7 +110,7 @@ def _shapes_below(target: StateSections) -> dict[str, dict[str, Shape]]:
     below: dict[str, dict[str, Shape]] = {}
     for name, shape in template_shapes(target).items():
         if target.collections:
-            name = name.removeprefix("batch_stats/")
+            name = name.removeprefix(STATISTICS)
         keys = name.split("/")
         for depth in range(len(keys)):
             layer, path = "/".join(keys[:depth]), "/".join(keys[depth:])

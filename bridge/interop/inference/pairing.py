@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bridge.interop.inference import words
 from bridge.interop.inference.arrangements import Arrangement, arrangements
-from bridge.interop.inference.families import Family, families, projections
+from bridge.interop.inference.families import Family, families, numbers_in, projections
 from bridge.interop.inference.models import Models
 from bridge.rules.patterns import INDEX, can_be_spelled
 
@@ -227,7 +227,7 @@ def _outline(name: str) -> str:
 def _numbers_by_outline(names: Iterable[str]) -> dict[str, list[tuple[int, ...]]]:
     numbers: dict[str, set[tuple[int, ...]]] = {}
     for name in names:
-        numbers.setdefault(_outline(name), set()).add(tuple(map(int, INDEX.findall(name))))
+        numbers.setdefault(_outline(name), set()).add(numbers_in(name))
     return {outline: sorted(found) for outline, found in numbers.items()}
 
 
