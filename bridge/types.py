@@ -6,7 +6,7 @@ A module that begins with `from __future__ import annotations` shows these names
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, SupportsFloat, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, SupportsFloat, TypeAlias, runtime_checkable
 
 if TYPE_CHECKING:
     from flax.nnx import Module as NnxModule
@@ -25,6 +25,7 @@ else:  # so that `typing.get_type_hints` works on the public functions, with no 
     TorchDType = TorchGroup = DeviceMesh = Module = Optimizer = Any
 
 
+@runtime_checkable
 class Array(Protocol):
     """A torch, JAX or NumPy array, or an abstract one such as a meta tensor or a `jax.ShapeDtypeStruct`."""
 

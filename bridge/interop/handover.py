@@ -27,6 +27,7 @@ from bridge.planning.result import Planned
 from bridge.types import ByteSize, ProgressCallback
 
 if TYPE_CHECKING:
+    from bridge.interop.copies.mail import Mailboxes
     from bridge.interop.filling import Out, Tie
 
 
@@ -62,8 +63,8 @@ class Call:
     out: Out | None
     shards: dict[str, list[Any]] = field(default_factory=dict)
     buffers: Buffers = field(default_factory=dict)
-    mailboxes: Any = None
-    trial_mailboxes: Any = None
+    mailboxes: Mailboxes | None = None
+    trial_mailboxes: Mailboxes | None = None
     must_report: bool = True
 
 
@@ -295,7 +296,8 @@ class Handover:
         for name, _, target, paths in self.results:  # a shortcut may be collective, and these are in one order
             if name in filled:
                 tensors = filled[name].tensors
-                values |= dict.fromkeys(paths, next(iter(tensors.values()))) | tensors
+                first = next(iter(tensors.values()))
+                values |= {path: tensors.get(path, first) for path in paths}
             elif name in self._shortcuts:
                 values |= dict.fromkeys(paths, self._shortcuts[name](call.leaves))
             else:

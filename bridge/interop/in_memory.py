@@ -1,8 +1,10 @@
 """The steps that `to_jax`, `to_torch`, `Transfer` and `OrbaxReader` share: open, plan, choose targets, and run."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bridge.core.errors import Problems, warn
 from bridge.core.ranks import Ranks
@@ -19,7 +21,11 @@ from bridge.pipeline.source import Source, open_source
 from bridge.planning.result import Planned
 from bridge.planning.sections import Framework
 from bridge.reports.progress import shown
-from bridge.types import ByteSize, Progress
+from bridge.types import ByteSize, JaxMesh, Like, ProcessGroup, Progress, TorchMesh, Tree
+from bridge.types import Source as SourceLike
+
+if TYPE_CHECKING:
+    from bridge.interop.filling import Out
 
 
 @dataclass
@@ -47,8 +53,14 @@ class Ends:
 
     @classmethod
     def open(
-        cls, source: Any, like: Any, options: Options, group: Any, mesh: Any = None, keeps_jax_ties: bool = True
-    ) -> "Ends":
+        cls,
+        source: SourceLike,
+        like: Like | None,
+        options: Options,
+        group: ProcessGroup | None,
+        mesh: TorchMesh | None = None,
+        keeps_jax_ties: bool = True,
+    ) -> Ends:
         """Open what the user has given. Collective."""
         ranks = ranks_for([source, like, mesh], group)
         options = ranks.run_checked(options.collected)
@@ -56,7 +68,7 @@ class Ends:
         outline, inputs = _with_placeholders(opened, ranks, keeps_jax_ties)
         return cls(outline, inputs, template, options, ranks, SharedKeys(opened), keeps_jax_ties)
 
-    def with_source(self, source: Any) -> "Ends":
+    def with_source(self, source: Tree) -> Ends:
         """The same, with another state as the source. Collective."""
         opened = open_source(source, self.ranks, selection=self.options.selection)
         outline, inputs = _with_placeholders(opened, self.ranks, self.keeps_jax_ties)
@@ -67,7 +79,7 @@ class Ends:
         """Whether the ranks hold different keys, at either end."""
         return self.inputs.is_united or (self.like is not None and self.like.own is not None)
 
-    def plan(self, side: str) -> Planned:
+    def plan(self, side: Framework) -> Planned:
         """The plan for this rank's outputs. It is not collective."""
         return plan_own_share(self.source, side, self.like, self.options)
 
@@ -81,7 +93,11 @@ def _with_placeholders(source: Source, ranks: Ranks, keeps_jax_ties: bool) -> tu
 
 
 def hand_over(
-    ends: Ends, side: str, mesh: Any = None, copy: bool = True, max_memory: ByteSize = "512MiB"
+    ends: Ends,
+    side: Framework,
+    mesh: JaxMesh | TorchMesh | None = None,
+    copy: bool = True,
+    max_memory: ByteSize = "512MiB",
 ) -> tuple[Handover, Setting]:
     """Plan a call whose results belong to the framework `side`, and warn of what the plan shows. Collective."""
     ranks = ends.ranks
@@ -99,7 +115,7 @@ def hand_over(
     return ranks.run_checked(lambda: Handover(planned, outputs, ends.inputs, setting)), setting
 
 
-def _destination(ends: Ends, side: str, mesh: Any, copy: bool) -> Destination:
+def _destination(ends: Ends, side: Framework, mesh: JaxMesh | TorchMesh | None, copy: bool) -> Destination:
     """Each framework is imported only if it is to get the results."""
     if side == Framework.JAX:
         from bridge.interop.into_jax import IntoJax
@@ -110,7 +126,7 @@ def _destination(ends: Ends, side: str, mesh: Any, copy: bool) -> Destination:
     return IntoTorch(ends.like, mesh)
 
 
-def transfer_once(ends: Ends, side: str, mesh: Any, copy: bool, progress: Progress) -> Any:
+def transfer_once(ends: Ends, side: Framework, mesh: JaxMesh | TorchMesh | None, copy: bool, progress: Progress) -> Any:
     """What `to_jax` or `to_torch` returns. Collective."""
     try:
         handover, setting = hand_over(ends, side, mesh, copy)
@@ -141,7 +157,7 @@ def fill_like(planned: Planned, ranks: Ranks) -> tuple[Any, list[str]]:
     setting = Setting(destination, destination.choose(outputs, inputs), ranks)
     fillable: Mapping[KeyPath, Any] = {output.path: output.live_template for output in outputs if _can_fill(output)}
 
-    def prepare() -> tuple[Handover, Any]:
+    def prepare() -> tuple[Handover, Out]:
         handover = Handover(planned, outputs, inputs, setting)
         problems = Problems()
         out = handover.examine(fillable, problems)

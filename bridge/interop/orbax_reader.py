@@ -25,6 +25,7 @@ from bridge.pipeline.participants import ranks_for
 from bridge.pipeline.plan import Options, plan_for
 from bridge.pipeline.source import Source, open_source
 from bridge.planning.result import Planned
+from bridge.planning.sections import Framework
 from bridge.planning.selection import Selection, globs
 from bridge.pytorch.tensors import torch_dtype
 from bridge.rules.rule_lists import as_data, collect
@@ -184,7 +185,7 @@ class OrbaxReader(dcp.StorageReader):
 
         wanted = walk(lambda path, leaf: DROP if is_excluded(path) else leaf, state)
         like = open_source(wanted, ranks, "state")
-        like.side = "torch"
+        like.side = Framework.TORCH
         source = open_source(self._path, ranks, selection=options.selection)
         try:
             planned = ranks.run_checked(lambda: self._plan(source, like, options))
@@ -206,13 +207,13 @@ class OrbaxReader(dcp.StorageReader):
         except BridgeError:  # the fault may lie in an entry that the state does not ask for
             saved = source.tree
         add_group_settings(like.tree, saved)
-        return plan_own_share(source, "torch", like, options)
+        return plan_own_share(source, Framework.TORCH, like, options)
 
     def _saved(self, source: Source) -> Any:
         """The selected entries, under torch's names if the checkpoint knows them."""
         options = self._options
         selected = Options(subtree=options.subtree, include=options.include, exclude=options.exclude)
-        return plan_for(source, "torch", None, selected).tree
+        return plan_for(source, Framework.TORCH, None, selected).tree
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:

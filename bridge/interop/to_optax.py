@@ -170,7 +170,7 @@ def _open(
         warn(note)
     origin = opened.checkpoint.manifest.origin if opened.checkpoint else None
     if origin and origin.direction == "to_jax":  # we wrote it from a torch checkpoint, which it remembers
-        opened.tree = plan_for(opened, "torch", None, Options()).tree
+        opened.tree = plan_for(opened, Framework.TORCH, None, Options()).tree
         rules = rules or from_data(origin.rules)
     rules, choice = choose_preset(rules, selection, replace(opened, side=Framework.TORCH), None, Framework.JAX)
     tree, _, remarks = selection.apply(opened.tree)

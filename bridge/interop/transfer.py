@@ -128,7 +128,7 @@ class Transfer:
             raise InvalidType("A Transfer moves state that is in memory. Load a checkpoint with to_jax or to_torch.")
         template = ends.like
         assert template is not None
-        self._side = template.side or (Framework.TORCH if ends.source.side == Framework.JAX else Framework.JAX)
+        self._side = _side_of_results(ends.source, template)
         self._ends = ends
         self._name = ends.ranks.run_on_root(lambda: secrets.token_hex(8))
         self._lock = threading.Lock()
@@ -183,7 +183,9 @@ class Transfer:
         with self._lock, paused_collector():
             call = self._ready(source, out)
             values, notes = self._handover.run(call)
-            for note in notes if out is not None else [*notes, *self._kept.stale_notes()]:
+            if out is None:
+                notes += self._kept.stale_notes()
+            for note in notes:
                 warn(note)
             if out is None:
                 return self._setting.destination.tree(self._handover.planned, values)
@@ -198,7 +200,8 @@ class Transfer:
         def prepare() -> _Readiness:
             leaves = plain_leaves(source)
             need, call = self._prepare(leaves, self._leaves_of(out))
-            calls.extend([call] if call else [])
+            if call:
+                calls.append(call)
             must_report = call is None or not self._handover.only_copies_in_place(call.out)
             checksums = self._ends.shared.checksums(leaves)
             return _Readiness(self._name, out is not None, int(need), must_report, checksums)
@@ -296,6 +299,13 @@ class Transfer:
 
     def _examine(self, out: Leaves | None) -> Out | None:
         return None if out is None else self._out_tree.examine(out)
+
+
+def _side_of_results(source: OpenSource, like: OpenSource) -> Framework:
+    """That of `like`'s arrays. If those are neither framework's, it is JAX, unless the source is."""
+    if like.side:
+        return Framework(like.side)
+    return Framework.TORCH if source.side == Framework.JAX else Framework.JAX
 
 
 def _check_same_call(everyone: Sequence[_Readiness]) -> None:

@@ -23,7 +23,7 @@ from bridge.interop.copies.routes import Applied, Move, Piece, Scratch, Shard, V
 from bridge.types import ByteSize
 
 if TYPE_CHECKING:
-    from bridge.interop.copies.mail import Mail
+    from bridge.interop.copies.mail import Mail, Mailboxes
 
 _INBOX = object()  # the key of a round's messages, among the buffers
 _LEAST_FOR_THREADS = 32 << 10  # the mean bytes of a batch's copies. Below it, threads only wait for each other
@@ -109,7 +109,9 @@ class Copier:
     @property
     def names(self) -> set[str]:
         """The inputs that this rank reads, for itself or for others."""
-        return self._names | self._mail.names if self._mail else self._names
+        if self._mail:
+            return self._names | self._mail.names
+        return self._names
 
     @property
     def has_mail(self) -> bool:
@@ -200,18 +202,20 @@ class Copier:
 
     def on_any_rank(self, flag: bool) -> bool:
         """Whether any rank's flag is set, if one of them has connected with `shares_flags`. Collective."""
-        return self._mail.on_any_rank(flag) if self._mail else flag and self._ranks.size == 1
+        if self._mail:
+            return self._mail.on_any_rank(flag)
+        return flag and self._ranks.size == 1
 
-    def allocate(self) -> Any:
+    def allocate(self) -> Mailboxes | None:
         """The memory that one run sends from and receives into."""
         return self._mail.allocate() if self._mail else None
 
-    def run(self, buffers: Buffers, boxes: Any, sink: Sink, failure: Failure, meter: Meter) -> None:
+    def run(self, buffers: Buffers, mailboxes: Mailboxes | None, sink: Sink, failure: Failure, meter: Meter) -> None:
         """Fill the blocks. After a failure, this rank only goes on sending and receiving. Collective.
 
         Args:
             buffers: The memory of the inputs that are in `names`.
-            boxes: What `allocate` gave.
+            mailboxes: What `allocate` gave.
             sink: Where the blocks go.
             failure: Takes the first error, which this does not raise unless a rank is lost.
             meter: Counts the bytes.
@@ -222,10 +226,12 @@ class Copier:
         for number in range(max(shared_rounds, len(self._rounds))):
             at_hand = buffers
             if self._mail and number < shared_rounds:
-                messages = self._mail.deliver(number, buffers, boxes, failure.attempt)
+                assert mailboxes is not None
+                messages = self._mail.deliver(number, buffers, mailboxes, failure.attempt)
                 is_on_host = is_on_host and arrays.are_on_host(messages.values())
                 at_hand = {**buffers, _INBOX: messages}
-            for batch in self._rounds[number] if number < len(self._rounds) else ():
+            batches = self._rounds[number] if number < len(self._rounds) else []
+            for batch in batches:
                 failure.unless_failed(partial(self._run_batch, batch, at_hand, is_on_host, sink, memory, meter))
         if not is_on_host:  # the source's framework may reuse its memory as soon as the call returns
             failure.attempt(lambda: arrays.synchronize(list(chain.from_iterable(buffers.values()))))

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bridge.core.box import Box
+from bridge.types import Array
 
 Span = tuple[int, int]  # the addresses at which some memory begins and ends
 UNSEEN: Span = (0, 0)  # memory that no torch tensor can share
@@ -79,6 +80,6 @@ def misfit(leaf: Any, expected: str, found: str = "") -> str:
     """The sentence for a leaf that is not what was `expected`. `found` describes it, if it is of the right kind."""
     if not found:
         found = f"a {type(leaf).__name__}"
-        if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+        if isinstance(leaf, Array):
             found += f" of {str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
     return f"it is {found}, and the plan is for {expected}."

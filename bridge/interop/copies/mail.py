@@ -54,6 +54,13 @@ class _Batch(NamedTuple):
     receives: list[tuple[int, int]]
 
 
+class Mailboxes(NamedTuple):
+    """The bytes that one call sends from and receives into."""
+
+    outbox: torch.Tensor
+    inbox: torch.Tensor
+
+
 class Mail:
     """The exchange that the ranks' orders call for. Making it is collective.
 
@@ -125,17 +132,17 @@ class Mail:
                 batches[-1].receives.append((members[own - distance], int(sent[own - distance])))
         return batches
 
-    def allocate(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def allocate(self) -> Mailboxes:
         """An outbox and an inbox for all the rounds of one call, so that no round fails for want of them."""
         sent = [sum(length for _, length in batch.sends) for batches in self._batches for batch in batches]
         received = [sum(length for batch in batches for _, length in batch.receives) for batches in self._batches]
-        return self._bytes(max(sent, default=0)), self._bytes(max(received, default=0))
+        return Mailboxes(self._bytes(max(sent, default=0)), self._bytes(max(received, default=0)))
 
     def deliver(
         self,
         round_: int,
         buffers: Buffers,
-        boxes: tuple[torch.Tensor, torch.Tensor],
+        mailboxes: Mailboxes,
         attempt: Callable[[Callable[[], None]], None],
     ) -> dict[int, Array]:
         """One round's messages to this rank, by their senders. They last until the next round. Collective.
@@ -143,10 +150,10 @@ class Mail:
         Args:
             round_: Its number.
             buffers: This rank's shards.
-            boxes: What `allocate` gave.
+            mailboxes: What `allocate` gave.
             attempt: Runs the packing, and keeps its error for later, since the other ranks are waiting.
         """
-        outbox, inbox = boxes
+        outbox, inbox = mailboxes
         messages: dict[int, Array] = {}
         for batch in self._batches[round_]:
             sends, _ = _cut(outbox, batch.sends)
