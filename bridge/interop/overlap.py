@@ -35,7 +35,9 @@ def check_apart(out: Out, results: Sequence[Result], inputs: Inputs, shards: _Sh
     for read, fault in faults:
         edges = _edges(_spans(inputs, read))
         for name, tensor, target, _ in results:
-            for memory in out.filled[name].memory if name in out.filled else ():
+            if name not in out.filled:
+                continue
+            for memory in out.filled[name].memory:
                 for box, shard in zip(target.boxes, memory, strict=True):
                     if _touches(span_of(shard), edges) and not _is_own_source(tensor, box, shard, inputs, shards):
                         problems.add(f"out's {name}", fault)
@@ -56,8 +58,8 @@ def check_distinct(out: Out) -> None:
     unfinished: list[tuple[int, str, torch.Tensor]] = []
     for ((start, stop), _, _), (name, shard) in sorted(views.items(), key=lambda pair: pair[0][0]):
         unfinished = [earlier for earlier in unfinished if earlier[0] > start]
-        for _, other_name, other in unfinished if start < stop else ():
-            if np.shares_memory(_addresses(shard), _addresses(other)):
+        for _, other_name, other in unfinished:
+            if start < stop and np.shares_memory(_addresses(shard), _addresses(other)):
                 problems.add(f"out's {name}", f"it is another view of {other_name}'s memory. Give one of them a Keep.")
         unfinished.append((stop, name, shard))
     problems.raise_any("Nothing was changed.")

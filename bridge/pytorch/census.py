@@ -97,7 +97,8 @@ class Census:
         return digest_of((name, entry.form, entry.layout) for name, entry in self._own.items())
 
     def _check_reach(self) -> None:
-        for peers, name in {entry.peers: name for name, entry in reversed(self._own.items())}.items():
+        first_over = {entry.peers: name for name, entry in reversed(self._own.items())}
+        for peers, name in first_over.items():
             if outside := sorted(set(peers) - self._members):
                 raise InvalidValue(
                     f"{name} is also on rank {outside[0]}, which is not in the group. Pass a group of all the ranks "

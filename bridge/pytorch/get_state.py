@@ -269,7 +269,9 @@ def _compare_ranks(
     # DDP's buffers differ as a rule, so among its ranks only what is ignored is worth reading.
     is_only_ddp = training.ddp_group is not None and not training.meshes()
     trusted = set(dist.get_process_group_ranks(training.ddp_group)) if is_only_ddp else {own_rank()}
-    of_ignored = _tensors(*({name: own[name] for name in ignored if name in own} for own in (weights, state)))
+    ignored_weights = {name: weights[name] for name in ignored if name in weights}
+    ignored_slots = {name: state[name] for name in ignored if name in state}
+    of_ignored = _tensors(ignored_weights, ignored_slots)
     plain = {}
     for label, tensor in tensors.items():
         if not isinstance(tensor, SHARDED) and (label in of_ignored or not census.holders(label) <= trusted):

@@ -84,8 +84,9 @@ def unite(
     make = partial(_united_tensor, own=own, ranks=ranks, is_template=is_template)
     lazy = {first: make(first, entries[first]) for first in dict.fromkeys(first_names.values())}
     notes = [differing_note(union.differing, "The first rank's are used.")] if union.differing else []
+    by_name = {name: lazy[first] for name, first in first_names.items()}
     return United(
-        tree=walk(lambda path, leaf: lazy[first_names[names[path]]] if names[path] in entries else leaf, union.tree),
+        tree=walk(lambda path, leaf: by_name.get(names[path], leaf), union.tree),
         own=walk(lambda path, leaf: own.get(state.names[path], leaf), tree),
         notes=tuple(notes),
         compared={path: compared[name] for path, name in state.names.items() if name in compared},

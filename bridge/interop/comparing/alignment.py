@@ -140,5 +140,6 @@ def _regroups(first: Shape, second: Shape) -> bool:
     """Whether the one shape comes from the other by merging neighbouring axes."""
     if math.prod(first) != math.prod(second):
         return False
-    ours, theirs = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (first, second))
+    ours = set(itertools.accumulate(first, operator.mul, initial=1))
+    theirs = set(itertools.accumulate(second, operator.mul, initial=1))
     return ours <= theirs or theirs <= ours

@@ -114,21 +114,23 @@ def _epsilon(step: Step) -> Cause | None:
 
 
 def _flattened(step: Step) -> Cause | None:
-    if not step.torch.inputs or not step.torch.inputs[0].ndim:
+    if not step.torch.inputs or not step.flax.inputs:
         return None
     ours = step.torch.inputs[0]
+    if not ours.ndim or step.flax.inputs[0].size != ours.size:
+        return None
+    theirs = step.flax.inputs[0].reshape(ours.shape)
     *leading, features = ours.shape
-    for theirs in (array.reshape(ours.shape) for array in step.flax.inputs[:1] if array.size == ours.size):
-        if step.counterpart.inputs.order is not None and step.tolerance.error(ours, theirs).is_tolerated:
-            return Cause("flatten", "Both models flatten in the same order. Take the reordering out of its rule.")
-        for channels in _divisors(features)[1:-1]:
-            channels_last = ours.reshape(*leading, channels, -1).swapaxes(-1, -2).reshape(ours.shape)
-            if step.tolerance.error(channels_last, theirs).is_tolerated:
-                return Cause(
-                    "flatten",
-                    "Torch flattens with the channels first, and Flax with the channels last. Give its weight the "
-                    f'layout "o (c s) -> (s c) o", with sizes={{"c": {channels}}}.',
-                )
+    if step.counterpart.inputs.order is not None and step.tolerance.error(ours, theirs).is_tolerated:
+        return Cause("flatten", "Both models flatten in the same order. Take the reordering out of its rule.")
+    for channels in _divisors(features)[1:-1]:
+        channels_last = ours.reshape(*leading, channels, -1).swapaxes(-1, -2).reshape(ours.shape)
+        if step.tolerance.error(channels_last, theirs).is_tolerated:
+            return Cause(
+                "flatten",
+                "Torch flattens with the channels first, and Flax with the channels last. Give its weight the "
+                f'layout "o (c s) -> (s c) o", with sizes={{"c": {channels}}}.',
+            )
     return None
 
 

@@ -48,22 +48,12 @@ class Counterparts:
         self._called = flax.calls.keys()
         context, self._target = _bound(model, flax, rules)
         self._tensors = context.source.model_tensors()
-        self._ties = context.ties
         known = [rule for rule in context.model_rules if set(rule.targets.values()) <= self._target.model.keys()]
         self._rules = {name: rule for rule in known for name in rule.sources.values()}
 
         self._homes = {name: self._home_of(name, flax.is_linen) for rule in known for name in rule.targets.values()}
-        self._below_flax: dict[Path, set[str]] = {}
-        for name, home in self._homes.items():
-            for length in range(len(home) + 1):
-                self._below_flax.setdefault(home[:length], set()).add(name)
-        self._below_torch: dict[str, set[str]] = {}
-        for name, rule in self._rules.items():
-            for owner in ancestors(name):
-                self._below_torch.setdefault(owner, set()).update(rule.targets.values())
-        for alias, original in self._ties.items():
-            if original in self._rules:
-                self._below_torch.setdefault(alias.rpartition(".")[0], set(self._rules[original].targets.values()))
+        self._below_flax = _arrays_below_flax(self._homes)
+        self._below_torch = _arrays_below_torch(self._rules, context.ties)
 
     def _home_of(self, name: str, is_linen: bool) -> Path:
         """The Flax module that has an array."""
@@ -90,13 +80,18 @@ class Counterparts:
         is_whole_model = paths == ((),) and name and next(module.children(), None) is not None
         if not paths or is_whole_model:
             return None
-        return Counterpart(paths, *(_features(module, rule) if rule else (Features(), Features())))
+        if rule is None:
+            return Counterpart(paths, Features(), Features())
+        return Counterpart(paths, *_features(module, rule))
 
     def _holder_of(self, arrays: Collection[str]) -> tuple[Path, ...]:
         """The innermost Flax module that has run, and has just these arrays."""
         home = self._homes[next(iter(arrays))]
-        paths = [home[:length] for length in range(len(home), -1, -1)]
-        return tuple(path for path in paths if self._below_flax[path] == arrays and path in self._called)[:1]
+        for length in range(len(home), -1, -1):
+            path = home[:length]
+            if self._below_flax[path] == arrays and path in self._called:
+                return (path,)
+        return ()
 
     def _parts_of(self, rule: BoundRule) -> tuple[Path, ...]:
         """The layers that a fused projection is cut into, if their outputs can be put together again."""
@@ -124,6 +119,28 @@ class Counterparts:
                     if not tolerance.error(as_numpy(made.load()), as_numpy(held.load())).is_tolerated:
                         unlike.append(name)
         return unlike
+
+
+def _arrays_below_flax(homes: Mapping[str, Path]) -> dict[Path, set[str]]:
+    """For each Flax module, the arrays that it has at any depth."""
+    below: dict[Path, set[str]] = {}
+    for name, home in homes.items():
+        for length in range(len(home) + 1):
+            below.setdefault(home[:length], set()).add(name)
+    return below
+
+
+def _arrays_below_torch(rules: Mapping[str, BoundRule], ties: Mapping[str, str]) -> dict[str, set[str]]:
+    """For each torch module, the Flax arrays that its tensors become. One that has only a tie gets its original's."""
+    below: dict[str, set[str]] = {}
+    for name, rule in rules.items():
+        for owner in ancestors(name):
+            below.setdefault(owner, set()).update(rule.targets.values())
+    for alias, original in ties.items():
+        if original in rules:
+            owner, _, _ = alias.rpartition(".")
+            below.setdefault(owner, set(rules[original].targets.values()))
+    return below
 
 
 def _bound(model: nn.Module, flax: FlaxRun, rules: Rules) -> tuple[PlanContext, StateSections]:

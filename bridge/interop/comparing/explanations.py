@@ -31,15 +31,18 @@ def explained(
 
     previous = next((one for one in reversed(steps[:index]) if one.is_leaf), None)
     after = previous.name if previous else "the model's input"
-    place = f"{name} differs, and the layers compared in it do not. Look at what it does after {after}."
     if step.is_leaf:
         block = ancestors(step.name)[-1] if step.name else ""
         place = f"{name} is right, but was given wrong inputs. Look in {block or 'the model'}, after {after}."
+    else:
+        place = f"{name} differs, and the layers compared in it do not. Look at what it does after {after}."
     cause = cause_before(step, counterparts)
     if cause:
         return cause, f"{place} {cause.advice}"
     unseen = _not_compared(steps, slice(previous.position if previous else 0, step.position))
-    return None, f"{place} {_NO_CAUSE}" + (f" The fault may be in {unseen}, which was not compared." if unseen else "")
+    if unseen:
+        return None, f"{place} {_NO_CAUSE} The fault may be in {unseen}, which was not compared."
+    return None, f"{place} {_NO_CAUSE}"
 
 
 def _what_else_inside(step: Step, steps: Sequence[Step]) -> str:
@@ -62,7 +65,8 @@ def notes_on(steps: Sequence[Step], whole_error: Error | None) -> Iterator[str]:
     assert isinstance(whole, WholeStep)
     unpaired = [dotted(path) for path in whole.run.results if path not in whole.pairs]
     if whole_error is None:
-        ours, theirs = ([array.shape for array in results.values()] for results in (whole.run.results, whole.results))
+        ours = [array.shape for array in whole.run.results.values()]
+        theirs = [array.shape for array in whole.results.values()]
         yield f"The models' outputs cannot be compared: torch's have the shapes {ours}, and Flax's {theirs}."
     elif unpaired:
         yield f"Flax returns nothing like these of torch's outputs: {listed(folded_lines(unpaired))}."

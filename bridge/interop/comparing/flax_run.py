@@ -69,11 +69,12 @@ class FlaxRun:
         def keep(inputs: list[Any], outputs: list[Any]) -> None:
             self.calls.setdefault(path, []).append(Call(list(map(as_numpy, inputs)), list(map(as_numpy, outputs))))
 
-        arrays = _arrays_in((args, kwargs)), _arrays_in(result)
-        if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(arrays)):  # as under remat or vmap
-            jax.debug.callback(keep, *arrays)
-        elif arrays[1]:
-            keep(*arrays)
+        inputs = _arrays_in((args, kwargs))
+        outputs = _arrays_in(result)
+        if any(isinstance(array, jax.core.Tracer) for array in inputs + outputs):  # as under remat or vmap
+            jax.debug.callback(keep, inputs, outputs)
+        elif outputs:
+            keep(inputs, outputs)
         return result
 
     def _intercept(self, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any) -> Any:

@@ -58,10 +58,11 @@ class Step:
 
     def error_of(self, outputs: Sequence[np.ndarray]) -> Error | None:
         """How far Flax's output is from the first of these."""
-        for expected in floats(list(outputs))[:1]:
-            aligned = closest(expected, floats(self.flax.outputs), self.tolerance, self.counterpart.outputs)
-            return aligned.error if aligned else None
-        return None
+        if not outputs:
+            return None
+        expected = floats(list(outputs))[0]
+        aligned = closest(expected, floats(self.flax.outputs), self.tolerance, self.counterpart.outputs)
+        return aligned.error if aligned else None
 
     def agrees_with(self, outputs: Sequence[np.ndarray]) -> bool:
         """Whether these outputs of the torch module are Flax's."""
@@ -80,13 +81,17 @@ class Step:
 
     def has_same_input(self) -> bool:
         """Whether the first input of the two calls is the same, as far as can be told."""
-        pairs = zip(self.torch.inputs[:1], self.flax_inputs(), strict=False)
-        return all(self.tolerance.error(ours, theirs).is_tolerated for ours, theirs in pairs)
+        if not self.torch.inputs:
+            return True
+        return self.tolerance.error(self.torch.inputs[0], self.flax_inputs()[0]).is_tolerated
 
     def has_same_rows(self) -> bool:
         """Whether each feature of the first input has the same values in the two calls, in whatever order."""
-        pairs = zip(map(_sorted_columns, self.torch.inputs[:1]), map(_sorted_columns, self.flax_inputs()), strict=False)
-        return all(self.tolerance.error(ours, theirs).is_tolerated for ours, theirs in pairs)
+        if not self.torch.inputs:
+            return True
+        ours = _sorted_columns(self.torch.inputs[0])
+        theirs = _sorted_columns(self.flax_inputs()[0])
+        return self.tolerance.error(ours, theirs).is_tolerated
 
     def replayed(self, weights: Mapping[str, Tensor] | None = None) -> list[np.ndarray]:
         """What the torch module makes of Flax's inputs, with these weights in the place of its own."""
@@ -130,9 +135,11 @@ class WholeStep(Step):
 
     def error_of(self, outputs: Sequence[np.ndarray]) -> Error | None:
         """The largest error of the results that both models have. None, if there are none, or one has another shape."""
+        if not outputs:
+            return None
         ours = dict(zip(self.run.results, outputs, strict=False))
         errors = []
-        for path, other in self.pairs.items() if outputs else ():
+        for path, other in self.pairs.items():
             aligned = closest(
                 ours[path], [self.results[other]], self.tolerance, self.counterpart.outputs, self._freedom
             )
@@ -152,8 +159,8 @@ def lined_up(run: TorchRun, flax: FlaxRun, counterparts: Mapping[str, Counterpar
     for position, (name, _, _, ours) in enumerate(run.calls[:-1]):
         if name in counterparts and ours.outputs:
             theirs = _next_call(floats(ours.outputs)[0], counterparts[name].paths, waiting)
-            paired |= {position: theirs} if theirs else {}
-
+            if theirs:
+                paired[position] = theirs
     outer = {ancestor for position in paired for ancestor in ancestors(run.calls[position].name)}
     steps = []
     for position, theirs in paired.items():

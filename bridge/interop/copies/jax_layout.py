@@ -53,7 +53,7 @@ class JaxLayout:
         self.is_on_gpu = is_in_gpu_memory(array.sharding)
 
     def misfit(self, leaf: Any) -> str | None:
-        """Another shape, dtype or sharding is one. So is an array that has no values."""
+        """Why `leaf` does not fit, if it has another shape, dtype or sharding, or has no values."""
         shape, dtype = self._outline
         if type(leaf) is not self._type or (leaf.shape, leaf.dtype) != self._outline:
             return misfit(leaf, f"a JAX array of {dtype}{list(shape)}")
@@ -67,9 +67,8 @@ class JaxLayout:
 
     def _is_equivalent(self, sharding: jax.sharding.Sharding) -> bool:
         shape, _ = self._outline
-        return sharding.memory_kind == self._sharding.memory_kind and sharding.is_equivalent_to(
-            self._sharding, len(shape)
-        )
+        is_in_same_memory = sharding.memory_kind == self._sharding.memory_kind
+        return is_in_same_memory and sharding.is_equivalent_to(self._sharding, len(shape))
 
     def data(self, leaf: jax.Array) -> jax.Array:
         """The array, or a key's data."""
@@ -94,7 +93,8 @@ class JaxLayout:
         """Where their memory is, if torch could have that too."""
         if not (self._is_on_cpu or self.is_on_gpu):
             return [UNSEEN] * len(shards)
-        return [(start := shard.unsafe_buffer_pointer(), start + self._shard_bytes) for shard in shards]
+        starts = [shard.unsafe_buffer_pointer() for shard in shards]
+        return [(start, start + self._shard_bytes) for start in starts]
 
     def identity(self, leaf: jax.Array) -> Hashable:
         """Only one array is tied to itself."""

@@ -53,7 +53,7 @@ class NumpyLayout:
         self.boxes: Sequence[Box] = [Box.whole(array.shape)]
 
     def misfit(self, leaf: Any) -> str | None:
-        """Anything but an array of the same shape and dtype is one."""
+        """Why `leaf` does not fit, unless it is an array of the same shape and dtype."""
         is_plain = isinstance(leaf, np.ndarray) and not np.ma.is_masked(leaf)
         if is_plain and (leaf.shape, leaf.dtype) == (self._shape, self._dtype):
             return None

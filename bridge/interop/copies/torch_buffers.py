@@ -15,13 +15,7 @@ from bridge.pytorch.tensors import HOST, as_bits, as_bytes, as_numpy, is_wrapper
 Array: TypeAlias = np.ndarray | torch.Tensor
 
 _ARITHMETIC = {torch.float16, torch.bfloat16, torch.float32, torch.float64}  # the floats that every kernel takes
-_IN_NUMPY = {
-    torch.float16,
-    torch.float32,
-    torch.float64,
-    torch.int32,
-    torch.int64,
-}  # these need no view
+_IN_NUMPY = {torch.float16, torch.float32, torch.float64, torch.int32, torch.int64}  # `numpy()` takes these as they are
 
 
 def as_buffer(tensor: torch.Tensor) -> Array:

@@ -75,7 +75,7 @@ class TorchLayout:
         self._slices = [inside.slices for inside, _ in shard.boxes] if shard and len(boxes) > 1 else None
 
     def misfit(self, leaf: Any) -> str | None:
-        """Another outline is one. So is a tensor that has no values."""
+        """Why `leaf` does not fit, if it has another outline, or has no values."""
         if self._outline is None:
             return None
         if not isinstance(leaf, torch.Tensor):

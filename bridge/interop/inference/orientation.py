@@ -1,7 +1,5 @@
 """Chooses among the layouts that fit a shape, as both do for a square matrix, by the tensors whose shapes can tell."""
 
-import itertools
-import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
@@ -59,7 +57,13 @@ class Orientation:
         steps = numbered(pair.sources[0]).split(".")
 
         def closeness(witness: _Witness) -> int:
-            return len(list(itertools.takewhile(bool, map(operator.eq, steps, witness.name.split(".")))))
+            """How many steps the two names begin with alike."""
+            shared = 0
+            for ours, theirs in zip(steps, witness.name.split("."), strict=False):
+                if ours != theirs:
+                    break
+                shared += 1
+            return shared
 
         closest = max(map(closeness, alike), default=0)
         return [witness for witness in alike if closeness(witness) == closest]

@@ -8,6 +8,7 @@ from bridge.interop.inference import words
 from bridge.interop.inference.arrangements import Arrangement, arrangements
 from bridge.interop.inference.families import Family, families, numbers_in, projections
 from bridge.interop.inference.models import Models
+from bridge.planning.sections import Framework
 from bridge.rules.patterns import INDEX, can_be_spelled
 
 BY_STRUCTURE = "the names differ, and were paired by their words and shapes"
@@ -128,7 +129,8 @@ class Pairing:
             spelled = their_layer.replace("{part}", "_".join(theirs.labels))
             score = words.likeness(words.parted(self._hinted(ours.names[0])).layer, spelled)
             their_leaves = self._jax_leaves[words.parted(self._bare(theirs.tensors[0])).layer]
-            score += _SAME_LEAVES if self._torch_leaves[our_layer] == their_leaves else 0
+            if self._torch_leaves[our_layer] == their_leaves:
+                score += _SAME_LEAVES
         return _Candidate(ours, theirs, (our_layer, their_layer), pairs, score)
 
     def _pairs_of(self, ours: Family, theirs: Family) -> list[Pair]:
@@ -174,6 +176,11 @@ class _Candidate(NamedTuple):
         return tuple(map(words.parent_of, self.layers))
 
     @property
+    def families(self) -> list[tuple[Framework, Family]]:
+        """The two, each with its side, since the models may have a name in common."""
+        return [(Framework.TORCH, self.ours), (Framework.JAX, self.theirs)]
+
+    @property
     def is_weight(self) -> bool:
         """Whether it is the main tensor of its layer."""
         return words.parted(self.ours.names[0]).kind is words.Kind.WEIGHT
@@ -183,9 +190,14 @@ def _chosen(candidates: Sequence[_Candidate], parents: Counter) -> list[tuple[_C
     """The best candidates that share no family, each with whether only their order chose it. Biases follow weights."""
     weights = _best([one for one in candidates if one.is_weight], parents, {})
     by_order = {candidate.layers: is_by_order for candidate, is_by_order in weights}
-    paired = {layer for layers in by_order for layer in enumerate(layers)}
-    others = [one for one in candidates if not one.is_weight]
-    followers = [one for one in others if one.layers in by_order or paired.isdisjoint(enumerate(one.layers))]
+    our_layers = {layer for layer, _ in by_order}
+    their_layers = {layer for _, layer in by_order}
+
+    def may_follow(candidate: _Candidate) -> bool:
+        ours, theirs = candidate.layers
+        return candidate.layers in by_order or (ours not in our_layers and theirs not in their_layers)
+
+    followers = [one for one in candidates if not one.is_weight and may_follow(one)]
     rest = _best(followers, parents, by_order)
     return weights + [(one, by_order.get(one.layers, is_by_order)) for one, is_by_order in rest]
 
@@ -194,17 +206,21 @@ def _best(
     candidates: Sequence[_Candidate], parents: Counter, layers: Collection[tuple[str, str]]
 ) -> list[tuple[_Candidate, bool]]:
     def score(candidate: _Candidate) -> float:
-        total = candidate.score + (_SAME_LAYER if candidate.layers in layers else 0)
-        return round(total + (_SAME_PARENT if parents[candidate.parents] > 1 else 0), 6)
+        total = candidate.score
+        if candidate.layers in layers:
+            total += _SAME_LAYER
+        if parents[candidate.parents] > 1:
+            total += _SAME_PARENT
+        return round(total, 6)
 
     chosen = []
     ours: set[str] = set()
     theirs: set[str] = set()
     ranked = sorted(candidates, key=lambda candidate: -score(candidate))  # which keeps the order of equals
-    rivals = Counter((side, score(one)) for one in ranked for side in enumerate((one.ours, one.theirs)))
+    rivals = Counter((family, score(one)) for one in ranked for family in one.families)
     for one in ranked:
         if ours.isdisjoint(one.ours.tensors) and theirs.isdisjoint(one.theirs.tensors):
-            has_rival = any(rivals[side, score(one)] > 1 for side in enumerate((one.ours, one.theirs)))
+            has_rival = any(rivals[family, score(one)] > 1 for family in one.families)
             chosen.append((one, has_rival))
             ours.update(one.ours.tensors)
             theirs.update(one.theirs.tensors)
