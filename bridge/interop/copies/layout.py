@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bridge.core.box import Box
+from bridge.types import Array
 
 Span = tuple[int, int]  # the addresses at which some memory begins and ends
 UNSEEN: Span = (0, 0)  # memory that no torch tensor can share
@@ -52,7 +53,7 @@ class NumpyLayout:
         self.boxes: Sequence[Box] = [Box.whole(array.shape)]
 
     def misfit(self, leaf: Any) -> str | None:
-        """Anything but an array of the same shape and dtype is one."""
+        """Why `leaf` does not fit, unless it is an array of the same shape and dtype."""
         is_plain = isinstance(leaf, np.ndarray) and not np.ma.is_masked(leaf)
         if is_plain and (leaf.shape, leaf.dtype) == (self._shape, self._dtype):
             return None
@@ -79,6 +80,6 @@ def misfit(leaf: Any, expected: str, found: str = "") -> str:
     """The sentence for a leaf that is not what was `expected`. `found` describes it, if it is of the right kind."""
     if not found:
         found = f"a {type(leaf).__name__}"
-        if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+        if isinstance(leaf, Array):
             found += f" of {str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
     return f"it is {found}, and the plan is for {expected}."
