@@ -14,6 +14,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import typer.main
+from typer.testing import CliRunner
 
 import bridge
 from bridge.cli.commands import app
@@ -51,9 +52,29 @@ SIGNATURES = {
     "compare": "torch_module, flax_model, *inputs, rules=(), atol=0.0001, rtol=0.0001, kwargs=None, flax_call=None",
     "to_optax": "source, *, like=None, rules=(), schedule=None, decoupled=None, frozen=()",
 }
+OPEN = "source, *, whole=False, dequantize=False, adapter=None"
+ORBAX = "step_prefix=None, step_digits=None, orbax_layout='v0', numpy_leaves=False"
+# The keyword arguments that these have gained.
+ADDED_KEYWORDS = {
+    "to_jax": "group=None",
+    "to_torch": "group=None",
+    "convert": f"{ORBAX}, resume=False",
+    "plan": "group=None",
+    "inspect": "stats=False, group=None, progress=None",
+    "verify": "group=None",
+    "get_state": "group=None",
+    "set_state": "group=None",
+    "OrbaxWriter": f"{PICK}, direction=None, {ORBAX}",
+    "OrbaxReader": f"{PICK}, direction=None",
+    "TorchSave": f"custom_metadata=None, max_memory='512MiB', {PICK}, direction=None",
+    "TorchRestore": f"mesh=None, lr=None, {PICK}, direction=None, group=None",
+    "Transfer": "direction=None, lr=None, max_memory='512MiB', group=None",
+    "Sections": "lr_in_trace=None",
+    "to_optax": "max_grad_norm=None, subtree=None, include=(), exclude=(), group=None",
+}
 FIELDS = {
     "Summary": "source format tensors nbytes entries notes",
-    "Plan": "format tensors nbytes entries notes",
+    "Plan": "format tensors nbytes entries notes deletes",
     "Report": "ok source destination format tensors nbytes seconds problems notes plan",
     "Difference": "ok a b atol rtol tensors nbytes seconds entries notes",
     "Comparison": "ok first cause explanation entries notes",
@@ -79,6 +100,15 @@ FLAGS = {
     "presets": "name --set",
     "rules": "source --like --rules --hint --whole",
 }
+OPENING = "--whole --dequantize --adapter"
+ADDED_FLAGS = {
+    "convert": f"--step-prefix --step-digits --orbax-layout --numpy-leaves --resume {OPENING}",
+    "inspect": OPENING,
+    "verify": OPENING,
+}
+PRESETS = """torchtitan-llama-maxtext torchtitan-qwen3-maxtext torchtitan-llama-hf torchtitan-qwen3-hf hf-llama-maxtext
+hf-mixtral-maxtext hf-qwen2-maxtext hf-qwen3-maxtext hf-qwen3-moe-maxtext hf-gemma2-maxtext hf-gemma3-maxtext
+hf-deepseek3-maxtext hf-gpt-oss-maxtext auto"""
 
 
 def released_signature(text):
@@ -109,9 +139,13 @@ def breaks(released, current):
 
 
 def test_public_names():
-    assert set(bridge.__all__) >= {*SIGNATURES, *FIELDS, "BridgeError", "Rules"}
-    for name, text in SIGNATURES.items():
+    assert set(bridge.__all__) >= {*SIGNATURES, *FIELDS, "BridgeError", "Rules", "open"}
+    for name, text in (SIGNATURES | {"open": OPEN}).items():
+        if name in ADDED_KEYWORDS:
+            text += ", " if "*" in text else ", *, "
+            text += ADDED_KEYWORDS[name]
         assert not breaks(released_signature(text), inspect.signature(getattr(bridge, name))), name
+    assert not breaks(released_signature("self, source, *, out=None"), inspect.signature(bridge.Transfer.__call__))
     assert callable(bridge.Rules.load) and callable(bridge.Rules.to_toml) and issubclass(bridge.Rules, list)
 
 
@@ -143,11 +177,16 @@ def test_the_contract_allows_additions_and_nothing_else(text, is_allowed):
 @pytest.mark.parametrize("name", FLAGS)
 def test_commands_and_flags(name):
     parameters = typer.main.get_command(app).commands[name].params
-    released = FLAGS[name].split()
+    released = FLAGS[name].split() + ADDED_FLAGS.get(name, "").split()
     arguments = [flag for flag in released if not flag.startswith("-")]
     assert {flag for parameter in parameters for flag in parameter.opts} >= set(released)
     assert [one.name for one in parameters if one.param_type_name == "argument"][: len(arguments)] == arguments
     assert {one.opts[0] for one in parameters if one.required} <= set(REQUIRED[name].split())
+
+
+def test_presets_keep_their_names():
+    listing = CliRunner().invoke(app, ["presets"]).stdout
+    assert set(PRESETS.split()) <= set(listing.split())
 
 
 def test_the_version_is_instant():
@@ -201,6 +240,21 @@ def test_format_1_still_opens(name):
     path = DATA / "format-1" / name
     stock.assert_identical(bridge.to_torch(path), format_1_state())
     assert bridge.verify(path).ok
+
+
+LATER_RULES = [
+    bridge.Rule("{name}.weight", "{name}/kernel", "o i -> i o", {"name": ["embed", "fc"]}, pad={"i": [3, 4]}),
+    bridge.Tie("head.weight", to="embed.weight", optional=True),
+    bridge.Rule("n", "a counter", fallback=True),
+]
+
+
+@pytest.mark.parametrize("name", ["ocdbt", "v1/7", "file.npz", "file.msgpack"])
+def test_the_other_outputs_of_format_1_still_open(name):
+    """tests/data/format-1-later was converted from `format_1_state` with LATER_RULES."""
+    path = DATA / "format-1-later" / name
+    stock.assert_identical(bridge.to_torch(path), format_1_state())
+    assert bridge.verify(format_1_state(), path, rules=LATER_RULES).ok
 
 
 def test_a_wheel_runs_the_main_job_outside_the_checkout(tmp_path):

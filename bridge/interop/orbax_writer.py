@@ -8,8 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.staging import AsyncStager
 from torch.futures import Future
 
@@ -139,12 +137,8 @@ class OrbaxWriter(dcp.StorageWriter, AsyncStager):
             raise BridgeError("OrbaxWriter commits one checkpoint for all ranks. Leave use_collectives=True.")
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        """Tell the coordinator which rank this is, and show it whole tensors in place of shards.
-
-        DCP would refuse shards that do not add up, without naming the rank that lacks one. `write_data` names it.
-        """
-        items = {item.index: item for item in map(_as_whole, plan.items)}
-        return dataclasses.replace(plan, items=list(items.values()), storage_data=Attendee.of_this_rank())
+        """Tell the coordinator which rank this is."""
+        return dataclasses.replace(plan, storage_data=Attendee.of_this_rank())
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         """Tell every rank how to reach the others."""
@@ -173,16 +167,6 @@ class OrbaxWriter(dcp.StorageWriter, AsyncStager):
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
         """Whether this writer can write there."""
         return is_usable(checkpoint_id) and not is_on_hub(checkpoint_id)
-
-
-def _as_whole(item: dcp.WriteItem) -> dcp.WriteItem:
-    """The item for all of a tensor, given that of a shard. Any other item is returned as it is."""
-    if item.type is not WriteItemType.SHARD:
-        return item
-    shape = item.tensor_data.size
-    origin = torch.Size([0] * len(shape))
-    data = dataclasses.replace(item.tensor_data, chunk=dcp.ChunkStorageMetadata(origin, shape))
-    return dataclasses.replace(item, index=MetadataIndex(item.index.fqn, origin), tensor_data=data)
 
 
 def _nested_state(planner: dcp.SavePlanner, ranks: Ranks) -> Any:

@@ -146,12 +146,8 @@ def _writing(folder):
         return write(self, *args)
 
     before = sorted(folder.iterdir())
-    lopsided = state | ({"extra": state["uneven"]} if rank == 3 else {})
-    absent = "extra: .* absent on rank 0, which is in its mesh"
-    with pytest.raises(bridge.BridgeError, match=absent):
-        bridge.convert(lopsided, folder / "never")
-    with pytest.raises(CheckpointException, match=absent):
-        dcp.save(lopsided, storage_writer=bridge.OrbaxWriter(folder / "never"))
+    with pytest.raises(bridge.BridgeError, match="extra: .* absent on rank 0, which is in its mesh"):
+        bridge.convert(state | ({"extra": state["uneven"]} if rank == 3 else {}), folder / "never")
     TreeWriter.encode = failing
     with pytest.raises(bridge.BridgeError, match="Rank 1 failed.*No space"):
         bridge.convert(state, folder / "never")

@@ -48,6 +48,7 @@ class StepWriter(Writer):
         # An attempt that resumes must agree with the earlier one on what the items note, too.
         of_items = {name: writer.manifest.notes for name, writer in self._items.items()}
         super().__init__(request.tree, replace(manifest, notes={**manifest.notes, ITEMS: of_items}), request.budget)
+        self.warnings = [warning for writer in self._items.values() for warning in writer.warnings]
         self.footprint = Footprint(items=tuple(self._items), switch=self._switch())
         for name, writer in self._items.items():
             for key, tensor in writer.tensors.items():

@@ -53,6 +53,7 @@ from bridge.formats.writer import (
     Room,
     Switch,
     Writer,
+    left_out_warnings,
 )
 
 FILE_NAME = re.compile(r"[A-Za-z0-9][\w.~-]{0,199}(?<!\.__lock)", re.ASCII)
@@ -90,6 +91,7 @@ class TreeWriter(Writer):
         stored = stored_paths(leaves)
         names = {path: dotted(stored[path]) for path, leaf in leaves.items() if not is_empty(leaf)}
         super().__init__(tree, request.manifest.describing(tree, names), request.budget)
+        self.warnings = left_out_warnings(_empty_tensors(tree), lambda path: False, "Orbax")
         self._is_item = is_item
         self._numpy_leaves = request.orbax.numpy_leaves
 
@@ -276,6 +278,12 @@ def _array(leaf: Any) -> LazyTensor | None:
     if fits_64_bits or isinstance(leaf, float | np.generic):
         return NumpyTensor(np.asarray(leaf))
     return None
+
+
+def _empty_tensors(tree: Any) -> dict[str, LazyTensor]:
+    """Those with no elements, which Orbax refuses to save. A target that has one would not find it."""
+    leaves = flatten(tree).items()
+    return {dotted(path): leaf for path, leaf in leaves if isinstance(leaf, LazyTensor) and 0 in leaf.shape}
 
 
 def _storable_leaves(tree: Any, all_leaves: bool) -> dict[tuple, Any]:
