@@ -1,6 +1,7 @@
 """Matches names to rules, so that each tensor has exactly one, in both directions."""
 
 import copy
+import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -175,28 +176,31 @@ class Matcher:
         Returns:
             The bound rules that could be solved.
         """
-        bound_rules = self._bind_sources(shapes, like, problems)
+        bound_rules, contested = self._bind_sources(shapes, like, problems)
         faults = _solve_all(bound_rules, shapes, self._target_shapes(like), named)
         for binding, fault in faults.items():
-            problems.add(bound_rules[binding].name, fault)
+            if binding not in contested:  # the gap in such a stack is the clash, which has been reported
+                problems.add(bound_rules[binding].name, fault)
             self.failed.append(bound_rules[binding])
         self._check_way_back(bound_rules.values(), problems)
         return [bound for binding, bound in bound_rules.items() if binding not in faults]
 
     def _bind_sources(
         self, shapes: Mapping[str, Shape], like: Mapping[str, Shape], problems: Problems
-    ) -> dict[_Binding, BoundRule]:
-        """Group the source tensors under their rules."""
+    ) -> tuple[dict[_Binding, BoundRule], set[_Binding]]:
+        """Group the source tensors under their rules, and find the groups that lack one since two rules match it."""
         matches_of = {name: self._sources.matches(name) for name in shapes}
         unmatched = [name for name, matches in matches_of.items() if not matches]
         advice = self._advice_for_unmatched(unmatched, shapes, like)
 
         bound_rules: dict[_Binding, BoundRule] = {}
+        contested: set[_Binding] = set()
         for name, matches in matches_of.items():
             if not matches:
                 problems.add(name, f"no rule matches. {advice[name]}")
             elif len(matches) > 1:
                 problems.add(name, self._clash(matches))
+                contested.update(match.binding() for match in matches)
             else:
                 (match,) = matches
                 binding = match.binding()
@@ -204,7 +208,7 @@ class Matcher:
                     rule, source, target = self._rules[match.number]
                     bound_rules[binding] = BoundRule(rule, source, target, match.shared())
                 bound_rules[binding].sources[match.stack_index()] = name
-        return bound_rules
+        return bound_rules, contested
 
     def _target_shapes(self, like: Mapping[str, Shape]) -> dict[_Binding, dict[StackIndex, Shape]]:
         """The template's shapes, grouped as the sources are."""
@@ -231,10 +235,14 @@ class Matcher:
                     problems.add(name, f'a fallback would make it of {maker}, but the rule for "{other}" has it.')
 
     def _clash(self, matches: Sequence[_Match]) -> str:
-        patterns = " and ".join(f'"{match.side.pattern.text}"' for match in matches)
-        are_fallbacks = self._rules[matches[0].number].rule.fallback
-        other_remedy = "take fallback off the narrower" if are_fallbacks else "give the wider one fallback=True"
-        return f"two rules match, {patterns}. Narrow one of them, or {other_remedy}."
+        rules = [self._rules[match.number].rule for match in matches]
+        if all(rule.slices for rule in rules):
+            remedy = "Their slices overlap. Change them so that each number is in only one."
+        elif rules[0].fallback:
+            remedy = "Narrow one of them, or take fallback off the narrower."
+        else:
+            remedy = "Narrow one of them, or give the wider one fallback=True."
+        return f"two rules match, {' and '.join(map(_shown, rules))}. {remedy}"
 
     def idle(self, names: Iterable[str]) -> list[DirectedRule]:
         """The rules that match none of `names`, fallbacks apart."""
@@ -270,6 +278,14 @@ class Matcher:
                 nearest = patterns.nearest(name, "nearest rule")
                 advice[name] = f"Add a Rule, a Tie if it is tied to another, or {skip}.{nearest}"
         return advice
+
+
+def _shown(rule: Rule) -> str:
+    """A rule, with as many of its fields as tell it from another that matches the same names."""
+    arguments = [f'"{rule.torch}"', f'"{rule.jax}"']
+    if rule.slices:
+        arguments.append(f"slices={json.dumps(dict(rule.slices))}")
+    return f"Rule({', '.join(arguments)})"
 
 
 def _solve_all(

@@ -201,7 +201,7 @@ class BoundRule:
     def _check_sources(self, tensors: Mapping[str, LazyTensor]) -> None:
         for name, shape in self.source_shapes.items():
             if name not in tensors:
-                raise BridgeError(f"{name} has none, while others that are stacked with it do.")
+                raise BridgeError(lacking_slot(name))
             if tensors[name].shape != shape:
                 raise BridgeError(f"it has the shape {tensors[name].shape}, and its parameter {shape}.")
         source_dtypes = {tensors[name].dtype for name in self.sources.values()}
@@ -271,6 +271,14 @@ class BoundRule:
         rescale = self.target.rescale
         wide = widened(tensor)
         return Scaled([wide], wide.dtype, lambda values: rescale(values, factor, offset))
+
+
+def lacking_slot(name: str) -> str:
+    """The fault of a parameter that has no such slot, where the others in its stack have one."""
+    return (
+        f"{name} has none, while others that are stacked with it do. A stack takes the optimizer's state of all its "
+        "parameters or of none: select them alike, or give this one a Rule outside the stack."
+    )
 
 
 def _length_of(axis: str, side: RuleSide, shapes: Mapping[StackIndex, Shape]) -> int | None:

@@ -264,3 +264,14 @@ def test_the_moments_of_an_excluded_layer_are_named_and_not_the_first_layer():
         bridge.plan(run, rules=rule, exclude="model.2.*")
     assert "is missing" not in str(caught.value)
     assert bridge.to_jax(run, rules=rule, exclude="*.2.weight")["model"]["w"].shape == (2, 2, 2)
+
+
+def test_the_layer_whose_state_is_excluded_or_differs_is_named():
+    def run(steps):
+        state = {f"{n}.w": {"step": torch.tensor(step), "exp_avg": torch.ones(2)} for n, step in enumerate(steps)}
+        return {"model": {name: torch.ones(2) for name in state}, "optim": {"state": state}}
+
+    rule = Rule("{n}.w", "w")
+    _, *lines = refusal(bridge.plan, run([1.0] * 5), rules=rule, exclude="optim.state.4.*").split("\n")
+    assert len(lines) == 2 and all("4.w has none" in line and "select them alike" in line for line in lines)
+    assert "0.w has 1.0 and 4.w has 2.0" in refusal(bridge.plan, run([1.0] * 4 + [2.0]), rules=rule)

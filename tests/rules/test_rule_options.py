@@ -60,6 +60,15 @@ def test_a_gap_in_a_slice_is_named_by_torchs_number():
     assert "layers.3.w is missing" in refusal(bridge.to_jax, state, rules=rules)
 
 
+def test_slices_that_overlap_are_one_fault_that_shows_both():
+    rules = [Rule("layers.{n}.w", "low", slices={"n": ":4"}), Rule("layers.{n}.w", "high", slices={"n": "2:"})]
+    stacks = {"low": jax.numpy.ones((4, 2)), "high": jax.numpy.ones((4, 2))}
+    for source in (layers(6), stacks):
+        _, line = refusal(bridge.plan, source, rules=rules).split("\n")
+        assert "layers.{2..3}.w" in line and "slices overlap" in line
+        assert '"low", slices={"n": ":4"}' in line and '"high", slices={"n": "2:"}' in line
+
+
 PADDED = Rule("head", "kernel", "v e -> e v", pad={"v": (5, 8)})
 
 

@@ -10,6 +10,8 @@ from bridge.optimizers.torch_form import TorchState
 from bridge.planning.context import MappedTensor, PlanContext
 from bridge.planning.optimizer import pairing
 from bridge.planning.optimizer.mover import SlotMover
+from bridge.planning.sections import is_under
+from bridge.rules.bound_rules import lacking_slot
 
 
 def plan(context: PlanContext, state: TorchState, template: TorchState | None) -> None:
@@ -56,11 +58,10 @@ class _SlotPlanner:
                 continue
             if name in moved:
                 self._put(place, name, moved[name], paths)
-            elif self._all_agree(owners, paths):
-                self._copy(place, name, holders, paths)
-            else:
-                fault = f"it differs between {', '.join(owners[:3])}, which become one tensor."
+            elif fault := self._disagreement(owners, paths):
                 self._context.builder.problems.add(f"{name} ({slot})", fault)
+            else:
+                self._copy(place, name, holders, paths)
 
     def _move(self, slot: str, tensors: Mapping[str, LazyTensor], example: str) -> dict[str, MappedTensor]:
         """Apply the rules. The parameter `example` tells the algorithm, and so how the slot follows a scale."""
@@ -75,7 +76,7 @@ class _SlotPlanner:
         context = self._context
         if self._template is None:
             home = self._state.parameters[owner].home
-            root = next(root for root in context.source.torch_optimizers if home[: len(root)] == root)
+            root = next(root for root in context.source.torch_optimizers if is_under(home, root))
             steps = name.split("/") if context.from_torch else [name]
             return context.relocated((*root, "state", *steps, slot))
         parameters = self._template.parameters
@@ -85,12 +86,20 @@ class _SlotPlanner:
             return None
         return wanted.path(slot)
 
-    def _all_agree(self, owners: Sequence[str], paths: Mapping[str, KeyPath]) -> bool:
-        """Whether parameters that become one all have a scalar, and the same."""
-        if any(owner not in paths for owner in owners):
-            return False
-        values = [number(self._state.leaves[paths[owner]]) for owner in owners]
-        return len(set(map(repr, values))) == 1
+    def _disagreement(self, owners: Sequence[str], paths: Mapping[str, KeyPath]) -> str | None:
+        """The fault, unless parameters that become one all have this scalar, and the same."""
+        for owner in owners:
+            if owner not in paths:
+                return lacking_slot(owner)
+        first, *others = owners
+        values = {owner: repr(number(self._state.leaves[paths[owner]])) for owner in owners}
+        for other in others:
+            if values[other] != values[first]:
+                return (
+                    f"{first} has {values[first]} and {other} has {values[other]}, but they become one tensor. Make "
+                    "those equal, or give each a Rule that keeps them apart."
+                )
+        return None
 
     def _copy(self, place: KeyPath, name: str, holders: list[str], paths: Mapping[str, KeyPath]) -> None:
         source = paths[holders[0]]
