@@ -1,5 +1,6 @@
-"""A `like` that is only a Hugging Face config: the model that it describes, with no weights."""
+"""What a Hugging Face config says of `like`: its tied head, and all of its model if there are no weights."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.companions import CONFIG, json_object, without_quantization
 from bridge.formats.hub import is_on_hub
 from bridge.planning.request import NO_LIKE
+from bridge.rules.statements import Tie
 from bridge.storage.locate import locate
 from bridge.storage.store import Location
 from bridge.trainers.hugging_face.architecture import Unknown, architecture_of
@@ -19,6 +21,29 @@ from bridge.trainers.registry import trainer_of
 
 _MOST_LAYERS = 1024  # building more would take minutes, and there are no weights to show that they are real
 _WEIGHT_SUFFIXES = (safetensors.SUFFIX, *torch_file.SUFFIXES)
+# The input embeddings of transformers' decoders, to which `tie_word_embeddings` ties the head.
+_EMBEDDINGS = (
+    "model.embed_tokens.weight",
+    "model.decoder.embed_tokens.weight",
+    "transformer.wte.weight",
+    "transformer.word_embeddings.weight",
+)
+_HEAD = "lm_head.weight"
+
+
+def missing_heads(keys: Collection[str]) -> list[Tie]:
+    """The ties that would explain why a model with these keys has an embedding and no head."""
+    ties = []
+    for key in keys:
+        for embedding in _EMBEDDINGS:
+            if key.endswith(embedding):
+                ties.append(Tie(key.removesuffix(embedding) + _HEAD, to=key))
+    return [tie for tie in ties if tie.torch not in keys]
+
+
+def ties_head(config: dict[str, Any]) -> bool:
+    """Whether it is a config of transformers' that ties the head. One that does not say so either way does."""
+    return "model_type" in config and bool(config.get("tie_word_embeddings", True))
 
 
 def open_config(given: Any) -> Checkpoint | None:

@@ -9,15 +9,17 @@ from bridge.core.errors import BridgeError, InvalidValue, if_readable, nearest
 from bridge.core.remedies import opening_with, option
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import dotted, flatten
-from bridge.formats import registry
+from bridge.formats import registry, safetensors
+from bridge.formats.companions import CONFIG
 from bridge.pipeline.assumptions import assumption_notes
 from bridge.pipeline.checkpoints import whole_remedy
+from bridge.pipeline.config_template import missing_heads, ties_head
 from bridge.pipeline.opening_advice import opening_advice
-from bridge.pipeline.preset_choice import choose_preset, preset_advice
+from bridge.pipeline.preset_choice import choose_preset, ends_of, preset_advice
 from bridge.pipeline.reading import AS_STORED, Reading
 from bridge.pipeline.source import Source
 from bridge.planning import undo
-from bridge.planning.alternatives import settled
+from bridge.planning.alternatives import may_run_back
 from bridge.planning.clock import OPTIMIZER
 from bridge.planning.planner import make_plan
 from bridge.planning.provenance import Provenance
@@ -28,7 +30,7 @@ from bridge.planning.sections import Framework
 from bridge.planning.selection import Selection, globs
 from bridge.reports.results import Plan
 from bridge.rules.rule_lists import Rules, collect, of_kind, sections_of
-from bridge.rules.statements import Skip
+from bridge.rules.statements import Skip, Tie
 from bridge.trainers import registry as trainers
 from bridge.types import ByteSize, DTypeLike, LearningRate
 
@@ -120,11 +122,7 @@ def plan_for(source: Source, side: str, like: Source | None, options: Options, *
         return _plan_for(source, side, like, options, written)
     except BridgeError as error:
         if not _needs_whole(source, like, options.request()):
-            _add_whole_remedy(error, like)
-            if isinstance(error, InvalidValue):
-                error.args += tuple(
-                    _advice(str(error), _Route(source, side, like, options.stated_direction()), options)
-                )
+            error.args += tuple(_advice(error, _Route.of(source, side, like, options), options.request()))
             raise
     source.reopen_whole()
     return _plan_for(source, side, like, options, written)
@@ -138,20 +136,50 @@ def format_of_rules(source: Source, like: Source | None, options: Options) -> st
         return None
     sides = [registry.named(one_of("formats", name, registry.names())).side for name in formats]
     side = Framework.TORCH if source.side == Framework.JAX else sides[1]
-    route = _Route(source.named_as(request.selection), side, like, options.stated_direction())
-    selected = request.selection.apply(route.source.tree).tree
-    return settled(selected, route.aim(request)).direction.target.pick(formats)
+    route = _Route.of(source, side, like, options)
+    request = route.aim(request)
+    if may_run_back(request):
+        request = ends_of(request, source, like).settle(request)
+    return request.direction.target.pick(formats)
 
 
-def _advice(problems: str, route: "_Route", options: Options) -> list[str]:
-    """Sentences to follow a plan's `problems`."""
-    source = route.source
-    request = options.request()
-    advice = []
+def _advice(error: BridgeError, route: "_Route", request: Request) -> list[str]:
+    """Sentences to follow the error of a plan."""
+    source, like = route.source, route.like
+    of_like = _whole_advice(source, like, request) if type(error) in (BridgeError, InvalidValue) else []
+    if not isinstance(error, InvalidValue):
+        return of_like
+    of_presets = []
     with if_readable():
-        request = settled(request.selection.apply(source.tree).tree, route.aim(request))
-        advice = preset_advice(source, route.like, request, route.side)
-    return [*opening_advice(problems, source, route.like, request), *advice]
+        ends = ends_of(request, source, like)
+        request = ends.settle(route.aim(request))
+        of_presets = preset_advice(ends, source, like, request, route.side)
+    return [*of_like, *opening_advice(str(error), source, like, request), *of_presets]
+
+
+def _whole_advice(source: Source, like: Source | None, request: Request) -> list[str]:
+    """A sentence, if `like` is a trainer's checkpoint, and has been read in part or whole where the source is not."""
+    if like is None or not (like.run or like.is_part_of_run):
+        return []
+    with if_readable():
+        selected = request.select(source.tree).tree
+        sections = request.detect(selected, Framework(source.side or Framework.JAX), strict=False)[0]
+        has_optimizer = bool(sections.torch_optimizers) or sections.optax is not None
+        if like.is_part_of_run and has_optimizer and not _is_same(source, like):
+            return [f"like is a trainer's checkpoint. {whole_remedy()}"]
+        if like.run and not has_optimizer and like.folder and (like.folder / CONFIG).is_file():
+            return [
+                "like is read whole too, and the selection has no optimizer. For the weights alone, give "
+                f"{option('like', str(like.folder / CONFIG))}."
+            ]
+    return []
+
+
+def _is_same(source: Source, like: Source) -> bool:
+    """Whether both are one checkpoint. Reading both whole then gives `like` nothing that it lacked."""
+    if source.checkpoint is None or like.checkpoint is None:
+        return False
+    return source.checkpoint.location == like.checkpoint.location
 
 
 def _needs_whole(source: Source, like: Source | None, request: Request) -> bool:
@@ -170,15 +198,9 @@ def _needs_whole(source: Source, like: Source | None, request: Request) -> bool:
     return request.detect(like.tree, Framework.JAX, strict=False)[0].optax is not None
 
 
-def _add_whole_remedy(error: BridgeError, like: Source | None) -> None:
-    """Have a list of problems say so, if `like` has more that the source's entries could go to."""
-    if type(error) in (BridgeError, InvalidValue) and like and like.is_part_of_run:
-        error.args += (f"like is a trainer's checkpoint. {whole_remedy()}",)
-
-
 def _plan_for(source: Source, side: str, like: Source | None, options: Options, written: bool) -> Planned:
     request = options.request()
-    route = _Route(source.named_as(request.selection), side, like, options.stated_direction())
+    route = _Route.of(source, side, like, options)
     source = route.source
     origin = source.checkpoint.manifest.origin if source.checkpoint else None
     if origin and route.leads_back_to(origin):
@@ -236,6 +258,11 @@ class _Route:
     like: Source | None
     stated: Direction | None
 
+    @classmethod
+    def of(cls, source: Source, side: str, like: Source | None, options: Options) -> "_Route":
+        """The route of a call with these `options`."""
+        return cls(source.named_as(options.selection), side, like, options.stated_direction())
+
     def aim(self, request: Request) -> Request:
         """`request`, with all that follows from the two ends."""
         sizes = self.like.config(request.rules) if self.like else {}
@@ -245,11 +272,23 @@ class _Route:
             direction=self.stated or self._implied_direction(request.renames),
             like=self.like.tree if self.like else NO_LIKE,
             sizes=sizes,
+            like_ties=() if request.allow_unused else self._like_ties(),
             clock=self.like.run.trainer if self.like and self.like.run else None,
             trainer=self.source.run.trainer.name if self.source.run else None,
             steps=trainers.steps_in(self.source.tree),
             within_torch=self.stated is None and self.source.side == self.side == Framework.TORCH,
         )
+
+    def _like_ties(self) -> list[Tie]:
+        """The head that `like` lacks, if it is a Hugging Face model whose config ties that."""
+        like = self.like
+        if like is None or like.format != safetensors.NAME or not isinstance(like.tree, dict):
+            return []
+        ties = missing_heads({str(key) for key in like.tree})
+        with if_readable():
+            if ties and ties_head(like.settings()):
+                return ties
+        return []
 
     def leads_back_to(self, origin: Provenance) -> bool:
         """Whether the call leads to the framework that the source was converted from."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bridge.core.errors import BridgeError, InvalidValue, if_readable
+from bridge.core.errors import BridgeError, InvalidValue
 from bridge.core.remedies import naming_preset
 from bridge.core.text import folded_lines, listed
 from bridge.formats import dcp, orbax, registry, safetensors
@@ -71,7 +71,8 @@ def choose_preset(
         return Choice(rules)
     others = Rules(statement for statement in rules if not isinstance(statement, AutoPreset))
     model_types = _model_types(source, like)
-    candidates = _candidates(others, selection, source, like, registry.named(format).side if format else side)
+    ends = ends_of(Request(rules=rules, selection=selection), source, like)
+    candidates = _candidates(others, ends, source, like, registry.named(format).side if format else side)
     try:
         chosen = _only_one(candidates, model_types, Program.TORCHTITAN if format == dcp.NAME else Program.HUGGING_FACE)
     except InvalidValue as error:
@@ -93,22 +94,18 @@ def choose_preset(
     return Choice(Rules([*preset, *others]), (remark,))
 
 
-def preset_advice(source: Source, like: Source | None, request: Request, side: str) -> list[str]:
+def preset_advice(ends: Ends, source: Source, like: Source | None, request: Request, side: str) -> list[str]:
     """A sentence that names the presets which fit, if a settled `request` has failed with tensors that have no rule."""
-    if not (request.renames or like):
+    if not (request.renames or like) or not ends.coverage(request).unmatched:
         return []
-    with if_readable():
-        ends = _ends(request.selection, source, like)
-        if not ends.coverage(request).unmatched:
-            return []
-        model_types = _model_types(source, like)
-        candidates = _candidates(Rules(), request.selection, source, like, like.side if like else side)
-        if like and like.side == source.side:
-            candidates = [one for one in candidates if Program.MAXTEXT not in (one.source, one.target)]
-        fitting = [naming_preset(one.name) for one in candidates if one.has_the_names and one.is_for(model_types)]
-        if fitting:
-            return [f"A preset has a rule for every tensor: {' or '.join(fitting)}."]
-    return []
+    model_types = _model_types(source, like)
+    candidates = _candidates(Rules(), ends, source, like, like.side if like else side)
+    if like and like.side == source.side:
+        candidates = [one for one in candidates if BUILT_IN[one.name].is_within_torch]
+    fitting = [naming_preset(one.name) for one in candidates if one.has_the_names and one.is_for(model_types)]
+    if not fitting:
+        return []
+    return [f"A preset has a rule for every tensor: {' or '.join(fitting)}."]
 
 
 def _model_types(source: Source, like: Source | None) -> list[str]:
@@ -116,26 +113,27 @@ def _model_types(source: Source, like: Source | None) -> list[str]:
     return list(dict.fromkeys(name for name in stated if isinstance(name, str)))
 
 
-def _ends(selection: Selection, source: Source, like: Source | None) -> Ends:
-    return Ends(selection.apply(source.named_as(selection).tree).tree, like.tree if like else NO_LIKE)
+def ends_of(request: Request, source: Source, like: Source | None) -> Ends:
+    """What `request` selects of the source, and `like`, for trying rules on."""
+    selected = request.select(source.named_as(request.selection).tree)
+    return Ends(selected.tree, like.tree if like else NO_LIKE)
 
 
-def _candidates(
-    others: Rules, selection: Selection, source: Source, like: Source | None, side: str
-) -> list[_Candidate]:
+def _candidates(others: Rules, ends: Ends, source: Source, like: Source | None, side: str) -> list[_Candidate]:
     """Each preset between the two ends' frameworks, tried together with the user's `others`."""
     target = like.side if like and like.side else side
+    if source.side == target == Framework.JAX:
+        return []
     runs_back = source.side == Framework.JAX or (not source.side and target == Framework.TORCH)
     within_torch = source.side == target == Framework.TORCH
     direction = Direction.TO_TORCH if runs_back else Direction.TO_JAX
-    ends = _ends(selection, source, like)
+
+    presets = {name: preset for name, preset in BUILT_IN.items() if preset.is_within_torch == within_torch}
+    settings = {} if within_torch else {"rope": "default"}  # which some need, and which changes no name
 
     candidates = []
-    for name, preset in BUILT_IN.items():
-        has_maxtext = Program.MAXTEXT in preset.sides
-        if has_maxtext == within_torch or source.side == target == Framework.JAX:
-            continue
-        rules = Rules([*make_preset(name, {"rope": "default"} if has_maxtext else {}), *others])
+    for name, preset in presets.items():
+        rules = Rules([*make_preset(name, settings), *others])
         sizes = (like.config(rules) if like else {}) | source.config(rules)
         request = ends.settle(Request(direction, rules=rules, sizes=sizes, within_torch=within_torch))
         sides = preset.sides if request.direction is Direction.TO_JAX else preset.sides[::-1]

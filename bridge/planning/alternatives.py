@@ -47,13 +47,13 @@ def settled(tree: Any, request: Request) -> Request:
     """
     if of_kind(request.rules, AutoPreset):
         raise InvalidValue("This call cannot choose a preset. Name one in place of auto.")
-    if not (_may_run_back(request) or any(statement.when for statement in request.rules)):
+    if not (may_run_back(request) or any(statement.when for statement in request.rules)):
         return request
     return Ends(tree, request.like).settle(request)
 
 
-def _may_run_back(request: Request) -> bool:
-    """Between two of torch's layouts, only the names show which of the two the source has."""
+def may_run_back(request: Request) -> bool:
+    """Whether the direction is still open. Between two of torch's layouts, only the names show it."""
     return request.within_torch and request.renames and request.direction is Direction.TO_JAX
 
 
@@ -67,7 +67,7 @@ class Ends:
     def settle(self, request: Request) -> Request:
         """As `settled`."""
         forward = self._choose(request)
-        if _may_run_back(request) and (coverage := self.coverage(forward)).unmatched:
+        if may_run_back(request) and (coverage := self.coverage(forward)).unmatched:
             backward = self._choose(replace(request, direction=Direction.TO_TORCH))
             if self.coverage(backward).matched > coverage.matched:
                 return backward

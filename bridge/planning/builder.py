@@ -64,7 +64,7 @@ class PlanBuilder:
         self._rows: list[Row] = []
         self._warnings: dict[str, None] = {}
         self._placed = 0
-        self._exact_casts: dict[str, Cast] = {}
+        self._probes: dict[str, LazyTensor] = {}
         self._fitted: dict[tuple[LazyTensor, np.dtype, Role], LazyTensor] = {}  # so that tied entries stay tied
 
     # What has been planned so far.
@@ -231,11 +231,15 @@ class PlanBuilder:
         entry = describe(label, name, status, value, layout=layout, sharding=sharding, note=note)
         self._rows.append(Row(entry, source, path))
 
-    def probe_casts(self) -> None:
-        """Try the start of each cast that must be exact, so that nearly every misfit shows before the conversion."""
+    def add_probe(self, name: str, tensor: LazyTensor) -> None:
+        """Have `probe` try a tensor that refuses some values as it is read, as a cast that must be exact does."""
+        self._probes[name] = tensor
+
+    def probe(self) -> None:
+        """Read the start of each such tensor, so that nearly every misfit shows before the conversion."""
         probes = [
             Block(name, tensor, next(tensor.pieces(tensor.box, _PROBED_BYTES)))
-            for name, tensor in self._exact_casts.items()
+            for name, tensor in self._probes.items()
             if tensor.nbytes and not any(root.is_distributed or root.abstract for root in roots(tensor))
         ]
         with if_readable():  # the probe itself names the tensor
@@ -271,7 +275,7 @@ class PlanBuilder:
         start = tensor if dtype == tensor.dtype else unrounded(tensor)
         fitted = self._fitted.setdefault((tensor, dtype, role), cast(start, dtype, fault).in_role(role))
         if narrows and isinstance(fitted, Cast):
-            self._exact_casts[self._name(path)] = fitted
+            self.add_probe(self._name(path), fitted)
         return fitted
 
     def _explain(self, mismatch: Mismatch, path: KeyPath, value: Any, label: str | None, layout: str) -> str:

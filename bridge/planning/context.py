@@ -47,6 +47,7 @@ class _Findings:
 
     skipped: set[KeyPath] = field(default_factory=set)  # the source's entries that a statement leaves behind
     unplaced: list[KeyPath] = field(default_factory=list)  # those that `like` has no place for
+    duplicates: set[KeyPath] = field(default_factory=set)  # those that no rule would make again on the way back
     cast_to: dict[LazyTensor, np.dtype] = field(default_factory=dict)  # those that `dtype` has cast
     count: int | None = None  # the optimizer's steps
     is_lr_used: bool = False
@@ -274,12 +275,22 @@ class PlanContext:
         if not is_empty(self.source.leaves[path]):
             self._findings.unplaced.append(path)
 
+    def drop_duplicate(self, path: KeyPath, note: str) -> None:
+        """Account for an entry that is equal to another, and that the way back is to do without."""
+        self.drop(path, Status.TIED, note)
+        self._findings.duplicates.add(path)
+
     # What was learnt.
 
     @property
     def skipped(self) -> AbstractSet[KeyPath]:
         """The source's entries that a Skip or a Keep leaves behind for good."""
         return self._findings.skipped
+
+    @property
+    def duplicates(self) -> AbstractSet[KeyPath]:
+        """The source's entries that `drop_duplicate` has accounted for."""
+        return self._findings.duplicates
 
     @property
     def unplaced(self) -> Sequence[KeyPath]:

@@ -2,18 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from bridge.core import dtypes
+from bridge.core.globs import matches
 from bridge.core.remedies import option
 from bridge.core.tensor import AbstractTensor
 from bridge.core.text import folded_lines, listed
-from bridge.core.tree import KeyPath
+from bridge.core.tree import KeyPath, dotted
 from bridge.optimizers.algorithm import BOOKKEEPING
 from bridge.planning import exclusions
 from bridge.planning.context import PlanContext
 from bridge.planning.rows import Status
+from bridge.planning.selection import selecting_after_rules
 from bridge.rules.rule_lists import of_kind
 from bridge.rules.statements import Skip
 
@@ -32,6 +34,20 @@ def check_dtype_applies(context: PlanContext) -> None:
         builder.problems.add("dtype", "it casts the model's floating-point tensors, and the selection has none.")
     else:
         builder.problems.add("dtype", f"like decides the dtypes, and has no {name} tensor. Change like, or drop dtype.")
+
+
+def warn_of_late_excludes(context: PlanContext, left_out: Collection[str]) -> None:
+    """Warn of each `exclude` glob that has `left_out` nothing, and names tensors that the rules make."""
+    if not context.request.renames or context.request.undoing:
+        return
+    for glob in context.request.selection.idle_excludes(left_out):
+        made = [dotted(path) for path in context.builder.sources]
+        covered = [name for name in made if matches(name, [glob])]
+        if covered:
+            context.builder.warn(
+                f"{option('exclude', glob)} does not leave out {listed(folded_lines(covered), 3)}. "
+                f"{selecting_after_rules()}"
+            )
 
 
 def warnings(context: PlanContext) -> list[str]:

@@ -23,7 +23,7 @@ from bridge.core.tensor import AbstractTensor
 from bridge.core.tree import Index, KeyPath, dotted, flatten, nest
 from bridge.optimizers import torch_form
 from bridge.optimizers.torch_form import TorchState
-from bridge.planning import averages, copies, exclusions, found_copies, notices, passthrough, weights
+from bridge.planning import averages, copies, exclusions, found_copies, notices, passthrough, ties, weights
 from bridge.planning.alternatives import settled
 from bridge.planning.casts import Roles
 from bridge.planning.context import PlanContext
@@ -39,7 +39,7 @@ from bridge.rules.rule_lists import sections_of
 def make_plan(tree: Any, request: Request) -> Planned:
     """Plan the conversion of `tree`.
 
-    Of its data, this reads only scalars such as step counts, and the start of each cast that must be exact.
+    Of its data, this reads only scalars such as step counts, and the start of tensors whose values may be refused.
 
     Args:
         tree: The source, as a tree of lazy tensors and plain values.
@@ -49,14 +49,16 @@ def make_plan(tree: Any, request: Request) -> Planned:
         BridgeError: With every problem at once.
     """
     request = _with_roles(request, tree)
-    selected = request.selection.apply(tree, _other_names(request))
+    selected = request.select(tree, _other_names(request))
     context = _fit_despite_exclusions(selected.tree, tree, settled(selected.tree, request))
     builder = context.builder
     if not builder.problems:
         notices.check_dtype_applies(context)
-        builder.probe_casts()
+        builder.probe()
         averages.warn_of_bare_averages(context, tree)
         fresh_start.warn_of_no_state(context, selected.left_out)
+        ties.warn_of_replaced(context, selected.left_out)
+        notices.warn_of_late_excludes(context, selected.left_out)
     builder.problems.raise_any()
     return assemble(context, selected)
 
@@ -198,6 +200,7 @@ def _plan(context: PlanContext) -> PlanContext:
 
 def _plan_by_name(context: PlanContext) -> None:
     if context.target:
+        ties.place_tied_in_like(context)
         pairing.pair_by_name(context)
     _plan_the_rest(context, {})
 

@@ -1,6 +1,6 @@
 """All that the planner is told, apart from the source."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -11,9 +11,9 @@ from bridge.core.errors import BridgeError
 from bridge.planning.casts import Roles
 from bridge.planning.clock import Clock
 from bridge.planning.sections import Framework, StateSections, detect_sections
-from bridge.planning.selection import Selection
+from bridge.planning.selection import Selected, Selection, selecting_after_rules
 from bridge.rules.rule_lists import Rules
-from bridge.rules.statements import Keep, Sections, Skip
+from bridge.rules.statements import Keep, Sections, Skip, Tie
 from bridge.types import LearningRate
 
 NO_LIKE: Any = object()
@@ -57,6 +57,7 @@ class Request:
     dtype: np.dtype | None = None
     lr: LearningRate | None = None
     sizes: Mapping[str, int] = field(default_factory=dict)  # what rules may ask for by name
+    like_ties: Sequence[Tie] = ()  # the weights that `like` has under one name only, since its config ties them
     allow_unused: bool = False  # what `like` has no place for is reported, and not refused, as in dcp.load
     allow_missing: bool = False  # what has no source keeps its value in `like`, as under allow_partial_load
     undoing: bool = False  # `like` is the source that bridge.json remembers
@@ -88,6 +89,11 @@ class Request:
         if not self.found_copies:
             return self.rules
         return Rules([*self.rules, Sections(copies=list(self.found_copies))])
+
+    def select(self, tree: Any, elsewhere: Iterable[str] = ()) -> Selected:
+        """Apply the selection to the source's `tree`. `exclude` may also mean the names `elsewhere`."""
+        advice = [selecting_after_rules()] if self.renames else []
+        return self.selection.apply(tree, elsewhere, advice)
 
     def detect_as(self, side: StateSections, tree: Any = None, strict: bool = True) -> StateSections:
         """The reading of `tree`, or of `side`'s own, that has its model where `side` has, or else the likeliest."""

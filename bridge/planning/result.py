@@ -134,6 +134,8 @@ def _abstract_source(context: PlanContext) -> Any:
     def outline(path: KeyPath, leaf: Any) -> Any:
         if not isinstance(leaf, LazyTensor):
             return DROP if isinstance(leaf, Refused) or path in context.skipped else leaf
+        if path in context.duplicates:
+            return DROP
         if context.builder.is_remembered(path):
             return leaf
         if leaf not in abstract:

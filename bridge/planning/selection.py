@@ -24,6 +24,14 @@ def without(tree: Any, paths: Collection[KeyPath]) -> Any:
     return walk(lambda path, leaf: DROP if path in paths else leaf, tree)
 
 
+def selecting_after_rules() -> str:
+    """The sentences for someone whose glob may be meant for the names that the rules make."""
+    return (
+        "A selection goes by the source's names, before any rule. To select by those that the rules make, such as one "
+        "layer of a stack, convert it all, and then copy the result to the same format, with that glob and no rules."
+    )
+
+
 class Selected(NamedTuple):
     """A source after a selection."""
 
@@ -71,8 +79,13 @@ class Selection:
         """The `exclude` globs that match none of these whole names."""
         return self._idle(self.exclude, names)
 
-    def apply(self, tree: Any, elsewhere: Iterable[str] = ()) -> Selected:
-        """Select from `tree`. `exclude` may also mean the names `elsewhere`.
+    def apply(self, tree: Any, elsewhere: Iterable[str] = (), advice: Sequence[str] = ()) -> Selected:
+        """Select from `tree`.
+
+        Args:
+            tree: The source.
+            elsewhere: Further names that `exclude` may mean.
+            advice: Lines to follow the error for an `include` glob that matches nothing.
 
         Raises:
             BridgeError: If `subtree` or an `include` glob matches nothing in `tree`, or if nothing is left.
@@ -91,7 +104,7 @@ class Selection:
             return leaf
 
         tree = walk(choose, tree)
-        notes = self._review(list(everything), elsewhere, is_empty=not kept)
+        notes = self._review(list(everything), elsewhere, advice, is_empty=not kept)
         left_out = {name: leaf for name, leaf in everything.items() if name not in kept}
         return Selected(tree, left_out, notes)
 
@@ -107,18 +120,20 @@ class Selection:
             else:
                 problems.add("the checkpoint", f"it {leaf.reason}. Save a state dict instead.")
 
-    def _review(self, names: Sequence[str], elsewhere: Iterable[str], is_empty: bool) -> list[str]:
+    def _review(
+        self, names: Sequence[str], elsewhere: Iterable[str], advice: Sequence[str], is_empty: bool
+    ) -> list[str]:
         """Warnings of the globs that match nothing. Raises where the selection cannot be what was meant."""
         inside = [name for name in names if self._is_inside(name)]
         notes = [_matches_nothing("include", glob, inside) for glob in self._idle(self.include, inside)]
         notes += [_matches_nothing("exclude", glob, inside) for glob in self.idle_excludes([*names, *elsewhere])]
-        if not is_empty:
-            unmatched = self._idle(self.include, names)
-            if unmatched:
-                raise BridgeError(_matches_nothing("include", unmatched[0], inside))
-        elif names or self.include:
-            advice = notes or [f"Loosen {option('include')} or {option('exclude')}."]
-            raise BridgeError(" ".join(["The selection leaves nothing.", *advice]))
+        unmatched = self._idle(self.include, names)
+        if is_empty and (names or self.include):
+            causes = notes or [f"Loosen {option('include')} or {option('exclude')}."]
+            fault = " ".join(["The selection leaves nothing.", *causes])
+            raise BridgeError(fault, *advice) if unmatched else BridgeError(fault)
+        if unmatched:
+            raise BridgeError(_matches_nothing("include", unmatched[0], inside), *advice)
         return notes
 
     def _is_inside(self, name: str) -> bool:

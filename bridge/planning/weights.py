@@ -1,18 +1,14 @@
 """Plans the model's own tensors: skips, ties, rules, and their places in the destination."""
 
-from collections.abc import Mapping
-
-from bridge.core.box import Shape
-from bridge.core.elementwise import Agreeing
-from bridge.core.errors import nearest
-from bridge.core.remedies import excluding, setting
+from bridge.core.remedies import excluding
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines
 from bridge.core.tree import KeyPath, dotted
 from bridge.optimizers import masters
 from bridge.optimizers.masters import MASTER
 from bridge.optimizers.torch_form import TorchState
-from bridge.planning.context import MappedTensor, PlanContext
+from bridge.planning import ties
+from bridge.planning.context import PlanContext
 from bridge.planning.rows import Status
 from bridge.planning.sections import StateSections, root_and_prefix, segments, template_shapes
 from bridge.rules.rule_lists import of_kind
@@ -45,9 +41,7 @@ def bind_model(context: PlanContext, optimizer: TorchState) -> dict[str, LazyTen
             tensors[name] = leaf
     wanted = template_shapes(context.target)
     if context.from_torch:
-        for tie in of_kind(context.rules, Tie):
-            if _tie_holds(context, tie, tensors, optimizer, wanted):
-                _drop_alias(context, tie, tensors)
+        ties.drop_aliases(context, tensors, optimizer, wanted)
     context.bind_model_rules({name: tensor.shape for name, tensor in tensors.items()}, wanted)
     context.builder.mark_used(source.model.values())  # each is now either moved or a problem
     return tensors
@@ -61,7 +55,8 @@ def plan_model(context: PlanContext, optimizer: TorchState) -> None:
         _prefer_masters(context, tensors, optimizer, target)
     made = dict(context.apply_rules(context.model_rules, tensors))
     if not context.from_torch:
-        _add_aliases(context, made)
+        ties.add_aliases(context, made)
+    ties.drop_tied_in_like(context, made)
 
     places = Places(context)
     wanted = template_shapes(target)
@@ -116,54 +111,6 @@ class Places:
         if steps[0] != "params" and steps[0] in self._collections:
             return (*variables, *steps)
         return (*variables, "params", *steps)
-
-
-def _tie_holds(
-    context: PlanContext,
-    tie: Tie,
-    tensors: Mapping[str, LazyTensor],
-    optimizer: TorchState,
-    wanted: Mapping[str, Shape],
-) -> bool:
-    """An optional tie holds if `like` has no place for its alias, or with no `like`, if the source shows it tied."""
-    if not tie.optional or tie.torch not in tensors:
-        return True
-    if context.target:
-        return not any(name in wanted for name in context.matcher.targets_of(tie.torch))
-    if tensors[tie.torch] is tensors.get(tie.to):
-        return True
-    return len({tie.torch, tie.to} & optimizer.parameters.keys()) == 1
-
-
-def _drop_alias(context: PlanContext, tie: Tie, tensors: dict[str, LazyTensor]) -> None:
-    """Take a tie's alias out of `tensors`. If it is a tensor of its own, the two are compared as they are read."""
-    context.record_tie(tie)
-    if tie.torch not in tensors:
-        return
-    alias, original = tensors[tie.torch], tensors.get(tie.to)
-    del tensors[tie.torch]
-    problems = context.builder.problems
-    fault = (
-        f"{tie.torch} is not equal to {tie.to}, so they are not tied. Give it a Rule in place of the Tie. With a "
-        f"preset, give {setting('tied', False)}, and a like or a config whose head is not tied."
-    )
-    if original is None:
-        problems.add(tie.torch, f"it is tied to {tie.to}, which is missing.{nearest(tie.to, tensors)}")
-    elif alias.shape != original.shape or alias.dtype != original.dtype:
-        problems.add(tie.torch, fault)
-    elif alias is not original:
-        tensors[tie.to] = Agreeing([original, alias], fault)
-    context.drop(context.source.model[tie.torch], Status.TIED, f"equal to {tie.to}")
-
-
-def _add_aliases(context: PlanContext, made: dict[str, MappedTensor]) -> None:
-    """Towards torch, a tied tensor appears under each of its names."""
-    for tie in of_kind(context.rules, Tie):
-        if tie.to not in made or (tie.optional and tie.torch in made):
-            continue
-        context.record_tie(tie)
-        if context.target is None or tie.torch in context.target.model:
-            made[tie.torch] = made[tie.to]._replace(status=Status.TIED, note=f"the same as {tie.to}")
 
 
 def _master_of(optimizer: TorchState, name: str) -> KeyPath | None:

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import bridge
 from bridge import Rule, Rules, Sections
 from bridge.cli.commands import app
-from tests.support import stock
+from tests.support import hugging_face, stock
 from tests.support.remedies import flags, quiet, refusal, statements, values
 
 EMBED = Rule("embed", "embed")
@@ -269,9 +269,32 @@ def test_the_moments_of_an_excluded_layer_are_named_and_not_the_first_layer():
 def test_the_layer_whose_state_is_excluded_or_differs_is_named():
     def run(steps):
         state = {f"{n}.w": {"step": torch.tensor(step), "exp_avg": torch.ones(2)} for n, step in enumerate(steps)}
-        return {"model": {name: torch.ones(2) for name in state}, "optim": {"state": state}}
+        optimizer = {"state": state, "param_groups": [{"params": list(state)}]}
+        return {"model": {name: torch.ones(2) for name in state}, "optim": optimizer}
 
     rule = Rule("{n}.w", "w")
     _, *lines = refusal(bridge.plan, run([1.0] * 5), rules=rule, exclude="optim.state.4.*").split("\n")
     assert len(lines) == 2 and all("4.w has none" in line and "select them alike" in line for line in lines)
     assert "0.w has 1.0 and 4.w has 2.0" in refusal(bridge.plan, run([1.0] * 4 + [2.0]), rules=rule)
+
+
+def test_a_glob_for_one_layer_of_a_stack_is_told_how_to_get_it(tmp_path):
+    stack, rule = {"w": jnp.arange(3.0)}, Rule("layers.{n}.w", "w")
+    assert "copy the result to the same format" in refusal(bridge.plan, stack, rules=rule, include="layers.1.*")
+    like = {f"layers.{n}.w": torch.zeros(()) for n in range(3)}
+    (note,) = bridge.plan(stack, like=like, rules=rule, exclude="layers.1.*").notes
+    assert "does not leave out layers.1.w" in note and "copy the result to the same format" in note
+
+    bridge.convert(stack, tmp_path / "all.pt", rules=rule)
+    with pytest.warns(UserWarning, match="way back"):
+        bridge.convert(tmp_path / "all.pt", tmp_path / "one.pt", include="layers.1.*")
+    assert torch.load(tmp_path / "one.pt") == {"layers.1.w": 1}
+
+
+def test_whole_is_suggested_only_where_it_gives_the_optimizer_a_place():
+    folder = hugging_face.run("trainer-ddp")
+    whole = bridge.open(folder, whole=True)
+    assert "--whole" in refusal(bridge.plan, dict(whole), like=folder)
+    assert "--whole" not in refusal(bridge.plan, folder, like=folder, include="*.norm.*")
+    (config,) = values(refusal(bridge.plan, whole, like=whole, subtree="model", to="safetensors"), "like")
+    assert config == str(folder / "config.json")

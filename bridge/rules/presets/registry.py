@@ -41,6 +41,11 @@ class BuiltIn(NamedTuple):
     model_types: tuple[str, ...]
     assumes: Mapping[str, Sequence[bool | str]] = {}
 
+    @property
+    def is_within_torch(self) -> bool:
+        """Whether both its sides are torch's."""
+        return Program.MAXTEXT not in self.sides
+
 
 _TITAN_MAXTEXT = (Program.TORCHTITAN, Program.MAXTEXT)
 _TITAN_HF = (Program.TORCHTITAN, Program.HUGGING_FACE)
