@@ -12,8 +12,8 @@ from bridge.planning.request import NO_LIKE, Direction, Request
 from bridge.planning.sections import Framework, StateSections
 from bridge.rules.binding import Matcher
 from bridge.rules.choices import best_choices
-from bridge.rules.rule_lists import Rules, of_kind, with_sizes_in_glob
-from bridge.rules.statements import AutoPreset, Keep, Rule, Skip, Statement, Tie
+from bridge.rules.rule_lists import Rules, of_kind
+from bridge.rules.statements import AutoPreset, Rule, Statement, Tie
 
 _INDEX = re.compile(r"(?<=[._/])\d+(?=\.)")
 
@@ -117,10 +117,10 @@ def _of_reading(side: StateSections, request: Request) -> Coverage:
     is_torch = side.framework is Framework.TORCH
     rules = [replace(rule, slices=None) if rule.slices else rule for rule in of_kind(statements, Rule)]
     matcher = Matcher(rules, is_torch, side.collections)
-    exempting = [with_sizes_in_glob(one, request.sizes) for one in statements if isinstance(one, Skip | Keep)]
+    skips = side.framework.skip_table(statements, request.sizes)
     aliases = {tie.torch for tie in of_kind(statements, Tie)} if is_torch else set()
 
-    names = [name for name, path in side.model.items() if not side.covering(exempting, [name, side.name(path)])]
+    names = [name for name, path in side.model.items() if not skips.covering([name, side.name(path)])]
     taken = set(filter(matcher.takes, names))
     unmatched = tuple(name for name in names if name not in taken and name not in aliases)
     return Coverage(len(taken), unmatched, absent=bool(matcher.lacking(taken)))

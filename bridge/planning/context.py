@@ -23,7 +23,7 @@ from bridge.planning.request import Request
 from bridge.planning.rows import Status
 from bridge.planning.sections import Framework, StateSections, segments
 from bridge.rules.bound_rules import WEIGHT, BoundRule, Scaling
-from bridge.rules.rule_lists import Rules, of_kind, sections_of, with_sizes_in_glob
+from bridge.rules.rule_lists import Rules, of_kind, sections_of
 from bridge.rules.statements import Keep, Rule, Sections, Skip, Tie
 
 _KEPT_BYTES = 1 << 16  # a larger tensor that a Keep covers is not worth a place in bridge.json
@@ -81,9 +81,7 @@ class PlanContext:
         self.builder = PlanBuilder(target.leaves if target else None, request.dtype, self._speller())
         self.casts = CastPolicy(source, request.roles, has_rules=bool(rules))
 
-        self._skips_and_keeps = [
-            with_sizes_in_glob(statement, self.sizes) for statement in self.rules if isinstance(statement, Skip | Keep)
-        ]
+        self._skips = {framework: framework.skip_table(self.rules, self.sizes) for framework in Framework}
         self._model_rules: list[BoundRule] = []
         self._ties: dict[str, str] = {}
         self._findings = _Findings()
@@ -125,7 +123,7 @@ class PlanContext:
 
     def skip_or_keep_for(self, side: StateSections, names: Iterable[str]) -> Skip | Keep | None:
         """The first Skip or Keep that covers an entry of `side` with these names."""
-        return side.covering(self._skips_and_keeps, names)
+        return self._skips[side.framework].covering(names)
 
     def consume_if_skipped(self, path: KeyPath, *names: str) -> bool:
         """Drop an entry of the source if a Skip or a Keep covers it, by its own name or by one of `names`.
@@ -134,6 +132,8 @@ class PlanContext:
         """
         if self.builder.is_used(path):
             return True
+        if not self._skips[self.source.framework]:
+            return False
         statement = self.skip_or_keep_for(self.source, [self.source.name(path), *names])
         if statement is None:
             return False
@@ -150,6 +150,11 @@ class PlanContext:
     def model_rules(self) -> Sequence[BoundRule]:
         """The rules, bound to the model's tensors."""
         return self._model_rules
+
+    @property
+    def made_names(self) -> list[str]:
+        """The names of the tensors that those rules make."""
+        return [name for rule in self._model_rules for name in rule.targets.values()]
 
     @property
     def ties(self) -> Mapping[str, str]:
@@ -183,7 +188,7 @@ class PlanContext:
                 made = rule.apply(tensors, scaling)
             except BridgeError as error:
                 self.builder.problems.add(f"{rule.name} ({slot})" if slot else rule.name, str(error))
-                self.matcher.failed.append(rule)
+                self.matcher.record_failure(rule)
                 continue
             status, note = Status.EXACT, ""
             if rule.changes_values(scaling):
@@ -191,8 +196,10 @@ class PlanContext:
             if rule.scale != 1:
                 self.builder.warn(rule_warnings.SCALE)
             dtype = tensors[sources[0]].dtype
+            layout = rule.layout
+            is_offset = rule.rule.offset != 0
             for name, tensor in made.items():
-                yield name, MappedTensor(tensor, sources, dtype, rule.layout, status, note, rule.rule.offset != 0)
+                yield name, MappedTensor(tensor, sources, dtype, layout, status, note, is_offset)
 
     # Entries of the source that go somewhere.
 

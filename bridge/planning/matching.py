@@ -1,11 +1,13 @@
 """Makes the matcher for one reading of a source and a `like`: with the variant that fits, and its slices' bounds."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from bridge.core.errors import InvalidValue
 from bridge.planning.sections import Framework, StateSections, template_shapes
 from bridge.rules import counts
 from bridge.rules.binding import Matcher
+from bridge.rules.choices import best_variant
 from bridge.rules.rule_lists import bounds_of
 from bridge.rules.statements import Rule
 
@@ -23,7 +25,7 @@ def matcher_for(
     from_torch = source.framework is Framework.TORCH
     jax_side = target if from_torch else source
     has_collections = jax_side.collections if jax_side else any(rule.collection for rule in rules)
-    chosen = _of_best_variant(rules, jax_side) or [_SAME_NAME]
+    chosen = best_variant(rules, partial(_names_matched, jax_side)) or [_SAME_NAME]
 
     for size in bounds_of(chosen):
         if size in sizes:
@@ -41,15 +43,7 @@ def matcher_for(
     return Matcher(chosen, from_torch, has_collections, separator, sizes)
 
 
-def _of_best_variant(rules: Sequence[Rule], jax_side: StateSections | None) -> list[Rule]:
-    """The rules of no variant, and those of the variant that fits the JAX side best, or else of the first."""
-
-    def names_matched(variant: str | None) -> int:
-        if jax_side is None:
-            return 0
-        matcher = Matcher([rule for rule in rules if rule.variant == variant], forward=False)
-        return len([name for name in jax_side.model if matcher.takes(name)])
-
-    variants = dict.fromkeys(rule.variant for rule in rules if rule.variant)
-    best = max(variants, key=names_matched, default=None)
-    return [rule for rule in rules if rule.variant in (None, best)]
+def _names_matched(jax_side: StateSections | None, rules: Sequence[Rule]) -> int:
+    if jax_side is None:
+        return 0
+    return sum(map(Matcher(rules, forward=False).takes, jax_side.model))

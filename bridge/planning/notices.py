@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from bridge.core import dtypes
 from bridge.core.globs import matches
@@ -92,20 +91,20 @@ def _lacking_for_config(context: PlanContext) -> list[str]:
 
 def _skips_of_what_is_made(context: PlanContext) -> list[str]:
     """A warning for each Skip that has no effect, since it only names tensors that the rules make."""
-    destination = replace(context.source, framework=context.source.framework.other)
-    in_use = [row.statement for row in context.builder.rows if row.statement]
-    made = [name for rule in context.model_rules for name in rule.targets.values()]
-    lines = []
-    for skip in of_kind(context.rules, Skip):
-        if skip in in_use or not destination.framework.pick((skip.torch or "", skip.jax or "")):
-            continue
-        covered = [name for name in made if destination.covering([skip], [name])]
-        if covered:
-            lines.append(
-                f"{skip!r} does not leave out {listed(folded_lines(covered), 3)}, since a Rule makes them. "
-                "Skip their source instead, or convert the result again with an exclude."
-            )
-    return lines
+    skips = context.source.framework.other.skip_table(of_kind(context.rules, Skip))
+    if not skips:
+        return []
+    in_use = {(row.statement.torch, row.statement.jax) for row in context.builder.rows if row.statement}
+    covered: dict[str, list[str]] = {}
+    for name in context.made_names:
+        skip = skips.covering([name])
+        if skip and (skip.torch, skip.jax) not in in_use:
+            covered.setdefault(repr(skip), []).append(name)
+    return [
+        f"{skip} does not leave out {listed(folded_lines(names), 3)}, since a Rule makes them. "
+        "Skip their source instead, or convert the result again with an exclude."
+        for skip, names in covered.items()
+    ]
 
 
 def _stale_optimizer(context: PlanContext) -> list[str]:

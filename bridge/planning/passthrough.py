@@ -65,6 +65,8 @@ def _places_by_spelling(context: PlanContext) -> dict[Hashable, KeyPath]:
 
 def _places_by_slashes(source: StateSections, places: Mapping[Hashable, KeyPath]) -> dict[str, KeyPath]:
     """The places that no entry has by name. Haiku's keys have slashes in them, at which a `.npz` nests."""
+    if not places:
+        return {}
     names = set(map(dotted, source.leaves))
     return {slashed(path): path for path in places.values() if dotted(path) not in names}
 

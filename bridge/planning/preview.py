@@ -61,9 +61,8 @@ def preview_parameters(
         mover = SlotMover.from_torch_state(context, state, {})
         if not context.builder.problems:
             break
-    names = [name for rule in context.model_rules for name in rule.targets.values()]
     units: dict[str, Units] = {}
     for rule in mover.rules:
         if rule.changes_values():
             units.update({name: Units.of(rule) for name in rule.targets.values() if name in mover.owners})
-    return ParameterPreview(names, mover.owners, units, mover.outsiders(), context.builder.problems)
+    return ParameterPreview(context.made_names, mover.owners, units, mover.outsiders(), context.builder.problems)

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 from bridge.core.box import Shape
 from bridge.core.errors import BridgeError
-from bridge.core.globs import matches
 from bridge.core.remedies import excluding, option
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import KeyPath, branch, children, dotted, flatten, slashed
 from bridge.core.values import Refused
 from bridge.rules.binding import Matcher
-from bridge.rules.rule_lists import Rules, of_kind, sections_of
-from bridge.rules.statements import Keep, Rule, Skip
+from bridge.rules.rule_lists import Rules, of_kind, sections_of, with_sizes_in_glob
+from bridge.rules.skips import SkipTable
+from bridge.rules.statements import Keep, Rule, Skip, Statement
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 _OPTIMIZER_KEYS = ("optim", "optimizer", "optimizers", "optimizer_state_dict", "optimizer_states")
 _BESIDE_THE_MODEL = ("train_state", "lr_scheduler", "dataloader")  # torchtitan keeps its weights at the top
+_TENSORS = (LazyTensor, Refused)  # an entry that cannot be read may be one
 _OPTIMIZER_DEPTH = 3  # how far down an optimizer is looked for
 
 
@@ -43,6 +44,18 @@ class Framework(StrEnum):
         """This framework's half of a (torch, JAX) pair, as Sections has them."""
         torch, jax = pair
         return jax if self is Framework.JAX else torch
+
+    def skip_table(self, statements: Sequence[Statement], sizes: Mapping[str, int] | None = None) -> SkipTable:
+        """Those of `statements` that skip or keep this framework's entries, with the named `sizes` in their globs."""
+        own = []
+        for statement in statements:
+            if not isinstance(statement, Skip | Keep):
+                continue
+            sized = with_sizes_in_glob(statement, sizes or {})
+            glob = sized.jax if self is Framework.JAX else sized.torch
+            if glob:
+                own.append((sized, glob))
+        return SkipTable(own, self.separator)
 
 
 @dataclass
@@ -113,20 +126,13 @@ class StateSections:
         """Whether the entry lies in a torch optimizer's state or in Optax's."""
         if self.optax is not None and is_under(path, self.optax):
             return True
-        return any(path[: len(root)] == root for root in self.torch_optimizers)
+        if not self.torch_optimizers:
+            return False
+        return any(is_under(path, root) for root in self.torch_optimizers)
 
     def covering(self, statements: Sequence[Skip | Keep], names: Iterable[str]) -> Skip | Keep | None:
         """The first of `statements` that covers an entry with these names."""
-        if not statements:
-            return None
-        spellings = []
-        for name in names:
-            spellings += [name, self.separator + name]  # so that "*/rngs/*" also matches at the top
-        for statement in statements:
-            glob = statement.jax if self.framework is Framework.JAX else statement.torch
-            if glob and any(matches(name, [glob], self.separator) for name in spellings):
-                return statement
-        return None
+        return self.framework.skip_table(statements).covering(names)
 
 
 def template_shapes(target: StateSections | None) -> dict[str, Shape]:
@@ -244,12 +250,9 @@ class _Detector:
             paths = self._conventional_roots()
         if self._framework is Framework.TORCH:
             return [_Root(path, collections=False) for path in paths]
-        roots = []
-        for path in paths:
-            roots += self._linen_roots(
-                path, is_trained=self._whole.optax is not None, is_stated=bool(self._stated.model)
-            )
-        return roots
+        is_trained = self._whole.optax is not None
+        is_stated = bool(self._stated.model)
+        return [root for path in paths for root in self._linen_roots(path, is_trained, is_stated)]
 
     def _conventional_roots(self) -> list[KeyPath]:
         """Where the model may be: beside Optax's state, at the top, or under DCP's "app"."""
@@ -270,9 +273,8 @@ class _Detector:
 
     def _model_key_in(self, holder: KeyPath) -> KeyPath | None:
         """The branch of `holder` under a key that trainers give their model."""
-        own_branches = {path[: len(holder) + 1] for path in self._own}
         roots = [(*holder, key) for key in _MODEL_KEYS if self._has_branch(holder, key)]
-        roots = [root for root in roots if root in own_branches]
+        roots = [root for root in roots if any(is_under(path, root) for path in self._own)]
         if len(roots) < 2:
             return roots[0] if roots else None
         remedy = "Give Sections"
@@ -341,7 +343,7 @@ class _Detector:
     def _steps_in_model(self, side: StateSections, path: KeyPath) -> KeyPath | None:
         """The steps of the name that rules give an entry, if it is one of the model's tensors."""
         for place, collection in self._apart.items():
-            if is_under(path, place) and isinstance(side.leaves[path], LazyTensor | Refused):
+            if is_under(path, place) and isinstance(side.leaves[path], _TENSORS):
                 return (collection, *path[len(place) :])
         if not self._is_in_model(side, path):
             return None
@@ -349,7 +351,7 @@ class _Detector:
         return steps[1:] if side.collections and steps[0] == "params" else steps
 
     def _is_in_model(self, side: StateSections, path: KeyPath) -> bool:
-        if not is_under(path, side.root) or not isinstance(side.leaves[path], LazyTensor | Refused):
+        if not is_under(path, side.root) or not isinstance(side.leaves[path], _TENSORS):
             return False
         if side.in_optimizer(path) or side.is_optax_step(path):
             return False
@@ -368,21 +370,25 @@ class _Detector:
 
     def _has_branch(self, path: KeyPath, key: str) -> bool:
         """Whether the node at `path` has a container under `key`, and that is not empty."""
-        child = _children(branch(self._tree, path)).get(key)
-        return bool(children(child))
+        return bool(children(_children(branch(self._tree, path)).get(key)))
 
 
-def _children(node: Any) -> dict[Any, Any]:
+def _children(node: Any) -> Mapping[Any, Any]:
+    if isinstance(node, Mapping):
+        return node
     return dict(children(node) or ())
 
 
 def _branches(node: Any, depth: int, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Each container down to `depth`, parents first."""
-    if not (isinstance(node, Mapping) or children(node)):
+    pairs = children(node)
+    if pairs is None:
         return
     yield path, node
-    if depth:
-        for key, child in _children(node).items():
+    if not depth:
+        return
+    for key, child in pairs:
+        if not isinstance(child, LazyTensor):
             yield from _branches(child, depth - 1, (*path, key))
 
 

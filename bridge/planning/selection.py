@@ -90,6 +90,8 @@ class Selection:
         Raises:
             BridgeError: If `subtree` or an `include` glob matches nothing in `tree`, or if nothing is left.
         """
+        if self.takes_all:
+            return Selected(tree, {}, [])
         everything = {dotted(path): leaf for path, leaf in flatten(tree).items()}
         root: KeyPath = ()
         if self._branch:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from bridge.core.box import Shape
 from bridge.core.errors import BridgeError, Problems
 from bridge.rules.bound_rules import BoundRule
-from bridge.rules.patterns import steps_of
+from bridge.rules.patterns import Pattern, steps_of
 from bridge.rules.rule_sides import DirectedRule, RuleSide, StackIndex, sides_of
 from bridge.rules.statements import Rule
 from bridge.rules.suggestions import Names, Neighbours, fitting_rules, one_sided
 
 # Which tensors are taken together: a rule's number, and the values of the placeholders that both its names have.
-_Binding = tuple[int, tuple[tuple[str, str], ...]]
+_Binding = tuple[int, tuple[str, ...]]
 
 
 class _Match(NamedTuple):
@@ -27,8 +27,7 @@ class _Match(NamedTuple):
 
     def shared(self) -> dict[str, str]:
         """The values of the placeholders that the other side has too."""
-        own = self.side.own
-        return {name: value for name, value in self.values.items() if name not in own}
+        return {name: self.values[name] for name in self.side.shared}
 
     def stack_index(self) -> StackIndex:
         """The values of the placeholders that only this side has."""
@@ -36,7 +35,7 @@ class _Match(NamedTuple):
 
     def binding(self) -> _Binding:
         """What this name has in common with all the others that the rule takes or makes with it."""
-        return self.number, tuple(sorted(self.shared().items()))
+        return self.number, tuple([self.values[name] for name in self.side.shared])
 
 
 class _SideTable:
@@ -61,14 +60,47 @@ class _SideTable:
     def matches(self, name: str) -> list[_Match]:
         """Every rule whose side fits `name`. A fallback counts only if no other does."""
         matches = []
-        steps = self._by_step.keys() & ["", *steps_of(name)]
-        general = sorted(number for step in steps for number in self._by_step[step])
-        for number in (*self._literal.get(name, ()), *general):
+        for number in self._candidates(name):
             side = self._sides[number]
             values = side.pattern.match(name)
             if values is not None:
                 matches.append(_Match(number, side, values))
+        if len(matches) < 2:
+            return matches
         return [match for match in matches if match.number not in self._fallbacks] or matches
+
+    def _candidates(self, name: str) -> list[int]:
+        """The rules that may fit `name`: those that spell it out, and then the others in order."""
+        general: list[int] = []
+        for step in self._by_step.keys() & ["", *steps_of(name)]:
+            general += self._by_step[step]
+        general.sort()
+        return [*self._literal.get(name, ()), *general]
+
+
+class _Failures:
+    """The bound rules whose faults have been reported, filed so that thousands of them are quick to search."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()  # the targets that have no placeholder
+        self._values: dict[tuple[Pattern, tuple[str, ...]], set[tuple[str, ...]]] = {}  # of the shared placeholders
+
+    def add(self, bound: BoundRule) -> None:
+        """Record one."""
+        pattern, shared = bound.target.pattern, bound.target.shared
+        if pattern.names:
+            values = tuple(bound.shared[name] for name in shared)
+            self._values.setdefault((pattern, shared), set()).add(values)
+        else:
+            self._names.add(pattern.text)
+
+    def would_make(self, name: str) -> bool:
+        """Whether one of them would have made `name`."""
+        for (pattern, shared), failed in self._values.items():
+            values = pattern.match(name)
+            if values is not None and tuple(values[key] for key in shared) in failed:
+                return True
+        return name in self._names
 
 
 class Matcher:
@@ -80,9 +112,6 @@ class Matcher:
         collections: Whether a JAX name outside "params" begins with its Linen collection.
         separator: What joins the steps of a JAX name.
         named: The sizes that the rules' slices ask for. A bound that is not among them is left open.
-
-    Attributes:
-        failed: The bound rules whose faults have been reported.
     """
 
     def __init__(
@@ -93,7 +122,7 @@ class Matcher:
         separator: str = "/",
         named: Mapping[str, int] | None = None,
     ) -> None:
-        self.failed: list[BoundRule] = []
+        self._failures = _Failures()
         self._rules: list[DirectedRule] = []
         for rule in rules:
             is_prefixed = collections and rule.collection not in (None, "params")
@@ -112,7 +141,7 @@ class Matcher:
     def reversed(self) -> "Matcher":
         """The same rules, running the other way."""
         other = copy.copy(self)
-        other.failed = []
+        other._failures = _Failures()
         other._invert()
         return other
 
@@ -154,13 +183,13 @@ class Matcher:
                 made.append(name)
         return made
 
+    def record_failure(self, bound: BoundRule) -> None:
+        """Say that a fault of this rule is among the problems."""
+        self._failures.add(bound)
+
     def has_failed(self, name: str) -> bool:
         """Whether a rule that would have made `name` is among the problems."""
-        for bound in self.failed:
-            values = bound.target.pattern.match(name)
-            if values is not None and bound.shared.items() <= values.items():
-                return True
-        return False
+        return self._failures.would_make(name)
 
     def bind(
         self, shapes: Mapping[str, Shape], like: Mapping[str, Shape], named: dict[str, int], problems: Problems
@@ -181,7 +210,7 @@ class Matcher:
         for binding, fault in faults.items():
             if binding not in contested:  # the gap in such a stack is the clash, which has been reported
                 problems.add(bound_rules[binding].name, fault)
-            self.failed.append(bound_rules[binding])
+            self.record_failure(bound_rules[binding])
         self._check_way_back(bound_rules.values(), problems)
         return [bound for binding, bound in bound_rules.items() if binding not in faults]
 

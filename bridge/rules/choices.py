@@ -1,10 +1,12 @@
-"""Statements that are alternatives: each has a `when`, which names its alternative for one choice or for several."""
+"""Chooses among statements that are alternatives, by `when` or by `variant`. The caller says how they are scored."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from bridge.rules.statements import Rule, Sections, Statement
 
+T = TypeVar("T")
 Score = Callable[[list[Statement]], int]  # of the statements that an alternative leaves
 
 
@@ -16,13 +18,31 @@ def best_choices(statements: Sequence[Statement], score: Score) -> list[Statemen
     remaining = list(statements)
     while (choice := _next_choice(remaining)) is not None:
         outcomes = [_choosing(remaining, choice, alternative) for alternative in _alternatives(remaining, choice)]
-        remaining = max(outcomes, key=score) if len(outcomes) > 1 else outcomes[0]
+        remaining = _best(outcomes, score)
     return remaining
+
+
+def best_variant(rules: Sequence[Rule], score: Callable[[list[Rule]], int]) -> list[Rule]:
+    """The rules of no variant, and those of the variant that scores highest, or on a draw, comes first.
+
+    `score` sees only the rules of one variant, since a fallback among the others would fit every variant alike.
+    """
+    variants: dict[str, list[Rule]] = {}
+    for rule in rules:
+        if rule.variant:
+            variants.setdefault(rule.variant, []).append(rule)
+    best = _best(list(variants.values()), score)[0].variant if variants else None
+    return [rule for rule in rules if rule.variant in (None, best)]
 
 
 def first_choices(statements: Sequence[Statement]) -> list[Statement]:
     """The statements of each choice's first alternative."""
     return best_choices(statements, lambda _: 0)
+
+
+def _best(alternatives: Sequence[T], score: Callable[[T], int]) -> T:
+    """The first of those that score highest. Scoring is slow, so one that has no rival is spared it."""
+    return max(alternatives, key=score) if len(alternatives) > 1 else alternatives[0]
 
 
 def _next_choice(statements: Sequence[Statement]) -> str | None:

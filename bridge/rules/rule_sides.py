@@ -18,6 +18,7 @@ class RuleSide(NamedTuple):
     Attributes:
         pattern: The name.
         axes: This side of the layout.
+        shared: The placeholders that both names have, in an order that both sides agree on.
         own: The placeholders that only this name has. Each is an axis on the other side.
         rescale: Gives this side's values from the other side's, under the rule's scale and offset.
         is_torch: Whether it is the torch half.
@@ -25,6 +26,7 @@ class RuleSide(NamedTuple):
 
     pattern: Pattern
     axes: Axes
+    shared: tuple[str, ...]
     own: tuple[str, ...]
     rescale: Rescale
     is_torch: bool
@@ -55,6 +57,7 @@ def sides_of(
     numbers = {name: Slice.parse(text).numbers(named or {}) for name, text in (rule.slices or {}).items()}
     in_torch = placeholders(rule.torch)
     in_jax = placeholders(rule.jax)
+    shared = tuple(name for name in in_torch if name in in_jax)
     only_in_torch = tuple(name for name in in_torch if name not in in_jax)
     only_in_jax = tuple(name for name in in_jax if name not in in_torch)
 
@@ -67,8 +70,8 @@ def sides_of(
     jax_pattern = Pattern(jax_prefix + rule.jax, jax_separator, choices)
     torch_axes, jax_axes = rule._axes()
     return (
-        RuleSide(torch_pattern, torch_axes, only_in_torch, _torch_values, is_torch=True),
-        RuleSide(jax_pattern, jax_axes, only_in_jax, _jax_values, is_torch=False),
+        RuleSide(torch_pattern, torch_axes, shared, only_in_torch, _torch_values, is_torch=True),
+        RuleSide(jax_pattern, jax_axes, shared, only_in_jax, _jax_values, is_torch=False),
     )
 
 

@@ -146,8 +146,9 @@ class SlotMover:
         """The model's rules, and those for the parameters that the source's model lacks."""
         context = self._context
         unbound = {name: shape for name, shape in shapes.items() if name not in context.source.model}
-        made = (name for rule in context.model_rules for name in rule.targets.values())
-        for name in context.matcher.reversed().made_from(made, unbound):
+        if not unbound:
+            return list(context.model_rules)
+        for name in context.matcher.reversed().made_from(context.made_names, unbound):
             del unbound[name]
             fault = "the optimizer has its state, but the model's stack lacks it. Select the same layers in both."
             context.builder.problems.add(name, fault)
