@@ -13,9 +13,7 @@ def assumption_notes(rules: Rules, source: Source, like: Source | None) -> Itera
     if not assumed:
         return
     for end in filter(None, (source, like)):
-        config = end.settings()
-        text_model = config.get("text_config")
-        settings = (text_model if isinstance(text_model, dict) else {}) | config
+        settings = _with_text_model(end.settings())
         for name, stated in assumed.items():
             values = _values(stated, settings) if type(settings.get(name)) is int else stated
             if name in settings and values and settings[name] not in values:
@@ -24,6 +22,12 @@ def assumption_notes(rules: Rules, source: Source, like: Source | None) -> Itera
                     f"{' or '.join(map(repr, stated))}. The converted model computes something else, unless the "
                     "other side is set to match."
                 )
+
+
+def _with_text_model(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config keeps most of its language model's settings one level down."""
+    text_model = config.get("text_config")
+    return text_model | config if isinstance(text_model, dict) else config
 
 
 def _values(stated: Sequence[Any], settings: Mapping[str, Any]) -> list[Any]:

@@ -66,22 +66,23 @@ def choose_preset(
     Raises:
         BridgeError: If no preset fits, or several do, or the one that does needs a setting.
     """
-    requests = of_kind(rules, AutoPreset)
-    if not requests:
+    autos = of_kind(rules, AutoPreset)
+    if not autos:
         return Choice(rules)
     others = Rules(statement for statement in rules if not isinstance(statement, AutoPreset))
     model_types = _model_types(source, like)
     ends = ends_of(Request(rules=rules, selection=selection), source, like)
     candidates = _candidates(others, ends, source, like, registry.named(format).side if format else side)
+    preferred = Program.TORCHTITAN if format == dcp.NAME else Program.HUGGING_FACE
     try:
-        chosen = _only_one(candidates, model_types, Program.TORCHTITAN if format == dcp.NAME else Program.HUGGING_FACE)
+        chosen = _only_one(candidates, model_types, preferred)
     except InvalidValue as error:
         error.args += tuple(opening_advice(str(error), source, like, Request(rules=others)))
         raise
 
     evidence = f"the names and config.json's model_type, {model_types[0]}" if model_types else "the names alone"
     remark = f"The preset auto chose {chosen.name}, from {chosen.source.value} to {chosen.target.value}, by {evidence}."
-    settings = {name: value for request in requests for name, value in request.settings.items()}
+    settings = {name: value for auto in autos for name, value in auto.settings.items()}
     idle = [name for name in settings if not takes(BUILT_IN[chosen.name].function, name)]
     if idle:
         remark += f" It has no use for {listed(idle)}."
@@ -151,7 +152,8 @@ def _only_one(candidates: Sequence[_Candidate], model_types: Sequence[str], pref
     if fitting:
         names = listed([one.name for one in fitting], len(fitting))
         raise InvalidValue(f"The preset auto cannot choose among {names}, which all fit. Name one of them.")
-    if model_types and (named := [one for one in candidates if one.is_for(model_types) and one.only_lacks]):
+    named = [one for one in candidates if one.is_for(model_types) and one.only_lacks]
+    if model_types and named:
         raise InvalidValue(
             f"By config.json the preset is {named[0].name}, and tensors that it expects are missing. To convert "
             f"what there is, give {naming_preset(named[0].name)}."

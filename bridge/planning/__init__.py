@@ -1,1 +1,1 @@
-"""Rules, presets, optimizer slots and the planner. Imports neither torch nor JAX."""
+"""The planner, which turns one tree of lazy tensors into another. Imports neither torch nor JAX."""

@@ -341,8 +341,8 @@ def _is_flat_rename(source: StateSections, rules: Sequence[Rule], sections: Sect
 
 
 def _scaled_note(rule: BoundRule, scaling: Scaling) -> str:
-    formula = f"JAX = torch × {rule.scale**scaling.power:.6g}"
-    offset = rule.rule.offset * scaling.offset
+    formula = f"JAX = torch × {scaling.factor(rule.scale):.6g}"
+    offset = scaling.shift(rule.rule.offset)
     if offset:
         formula += f" + {offset:.6g}"
     return f"{formula}; not bit-exact"

@@ -48,7 +48,7 @@ def relaxed(context: PlanContext, unexcluded: Any) -> Request | None:
 
     skips = [_skip(glob, target.framework) for glob in folded_lines(map(glob_for, names))]
     like = without(request.like, vacated) if request.undoing else request.like
-    given = request.given_rules and Rules([*request.given_rules, *skips])
+    given = Rules([*request.given_rules, *skips]) if request.given_rules else None
     return replace(request, like=like, rules=Rules([*request.rules, *skips]), given_rules=given, implied_skips=skips)
 
 

@@ -25,5 +25,9 @@ class Provenance:
 
     def was_made_with(self, rules: Rules) -> bool:
         """Whether these are the recorded rules, but for copies that were found and alternatives that were added."""
-        with_found = Rules([Sections(copies=sections_of(from_data(self.rules)).copies), *rules])
-        return any(self.rules == spell(given) for given in (rules, with_found) for spell in (as_data, usual_data))
+        recorded_copies = sections_of(from_data(self.rules)).copies
+        with_copies = Rules([Sections(copies=recorded_copies), *rules])
+        return self._records(rules) or self._records(with_copies)
+
+    def _records(self, rules: Rules) -> bool:
+        return self.rules == as_data(rules) or self.rules == usual_data(rules)

@@ -144,10 +144,7 @@ class BoundRule:
         source_shapes = {index: shapes[name] for index, name in self.sources.items()}
         self.resize = resize = self._resize_for(source_shapes, hints)
         if resize:
-            source_shapes = {
-                index: resize.shape(shape, resize.after) if shape[resize.axis :][:1] == (resize.before,) else shape
-                for index, shape in source_shapes.items()
-            }
+            source_shapes = {index: resize.result(shape) for index, shape in source_shapes.items()}
         sizes = Sizes(self.rule.sizes, named, (self.source, source_shapes), (self.target, hints))
         self.sizes = sizes
         for (_, shape), index in sizes.kinds(self.source, source_shapes).items():

@@ -20,6 +20,11 @@ class Resize(NamedTuple):
         """`shape`, with this length along the axis."""
         return (*shape[: self.axis], length, *shape[self.axis + 1 :])
 
+    def result(self, shape: Shape) -> Shape:
+        """What becomes of a source's `shape`. One that does not have the expected length stays, to be refused later."""
+        has_length = self.axis < len(shape) and shape[self.axis] == self.before
+        return self.shape(shape, self.after) if has_length else shape
+
     def apply(self, tensor: LazyTensor) -> LazyTensor:
         """`tensor` with its end cut off, or with zeros after it."""
         if self.after < self.before:
@@ -46,8 +51,10 @@ def target_length(name: str, length: int, in_like: int | None, usual: Sequence[i
         BridgeError: If JAX's would be the shorter, and those are not the usual lengths.
     """
     if in_like is None:
-        ends = list(usual if from_torch else reversed(usual))
-        return ends[1] if ends[:1] == [length] else length
+        if not usual:
+            return length
+        usual_source, usual_target = usual if from_torch else reversed(usual)
+        return usual_target if length == usual_source else length
     in_torch, in_jax = (length, in_like) if from_torch else (in_like, length)
     if in_jax < in_torch and [in_torch, in_jax] != list(usual):
         raise BridgeError(

@@ -77,11 +77,14 @@ class Sizes(dict[str, int]):
 
     def _name_or_stand_in(self, size: str, named: Mapping[str, int]) -> str | int:
         name, *others = size.split(OR)
-        numbers = [named.get(other) or int(other) for other in others if other in named or other.isdecimal()]
-        if name in named or not numbers:
+        if name in named:
             return name
-        self.stand_ins[name] = numbers[0]
-        return numbers[0]
+        for other in others:
+            number = int(other) if other.isdecimal() else named.get(other)
+            if number is not None:
+                self.stand_ins[name] = number
+                return number
+        return name
 
     def _given(self) -> Iterator[tuple[str, int | str]]:
         """The unknowns that the rule itself gives, each as a number or as the name of a size."""

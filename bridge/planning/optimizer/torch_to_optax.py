@@ -104,7 +104,8 @@ class ToOptax(SlotConverter):
         source = self._context.source
         self._builder.mark_used(filter(source.in_optimizer, source.leaves))
         self._builder.close(filter(self._target.in_optimizer, self._target.leaves))
-        self._builder.close([self._optax.step or ()])
+        if self._optax.step:
+            self._builder.close([self._optax.step])
 
     def _account_for_unused_slots(self) -> None:
         builder = self._builder
@@ -281,14 +282,15 @@ class ToOptax(SlotConverter):
         """A count that stands beside these parameters' slots."""
         step = self._shared_scalar(owners, "step")
         algorithm = self._algorithms[owners[0]]
-        count = algorithm.fixed_count
         if step is None and not algorithm.reads_count and self._recorded_steps() is None:
             self._builder.derive(path, 0, f"{algorithm.name} keeps no step, and its update does not depend on one")
             return
-        if count is None and step is None:
-            count = 0 if self._is_fresh else self._steps()
-        elif count is None:
+        if algorithm.fixed_count is not None:
+            count = algorithm.fixed_count
+        elif step is not None:
             count = int(step)
+        else:
+            count = 0 if self._is_fresh else self._steps()
         self._builder.remember(self._paths(owners, "step"))
         self._builder.derive(path, count, "from torch's step")
 

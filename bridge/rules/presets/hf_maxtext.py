@@ -177,9 +177,8 @@ _BIAS_COLLECTION = "MoEBiasVar"
 def _latent_attention() -> list[Rule]:
     heads = {"h": "num_attention_heads"}
     return [
-        Rule(
-            "self_attn.q_proj.weight", "self_attention/query/kernel", "(h d) e -> e h d", heads
-        ),  # with no q_lora_rank
+        # A model with no q_lora_rank has the first of these in place of the next three.
+        Rule("self_attn.q_proj.weight", "self_attention/query/kernel", "(h d) e -> e h d", heads),
         Rule("self_attn.q_a_proj.weight", "self_attention/wq_a/kernel", "r e -> e r"),
         Rule("self_attn.q_a_layernorm.weight", "self_attention/q_norm/scale", "r -> r"),
         Rule("self_attn.q_b_proj.weight", "self_attention/wq_b/kernel", "(h d) r -> r h d", heads),
