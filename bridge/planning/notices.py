@@ -91,14 +91,15 @@ def _lacking_for_config(context: PlanContext) -> list[str]:
 
 def _skips_of_what_is_made(context: PlanContext) -> list[str]:
     """A warning for each Skip that has no effect, since it only names tensors that the rules make."""
-    skips = context.source.framework.other.skip_table(of_kind(context.rules, Skip))
+    in_use = {(row.statement.torch, row.statement.jax) for row in context.builder.rows if row.statement}
+    idle = [skip for skip in of_kind(context.rules, Skip) if (skip.torch, skip.jax) not in in_use]
+    skips = context.source.framework.other.skip_table(idle)
     if not skips:
         return []
-    in_use = {(row.statement.torch, row.statement.jax) for row in context.builder.rows if row.statement}
     covered: dict[str, list[str]] = {}
     for name in context.made_names:
         skip = skips.covering([name])
-        if skip and (skip.torch, skip.jax) not in in_use:
+        if skip:
             covered.setdefault(repr(skip), []).append(name)
     return [
         f"{skip} does not leave out {listed(folded_lines(names), 3)}, since a Rule makes them. "

@@ -1,6 +1,7 @@
 """Layouts: the einops patterns, such as "(h d) e -> e h d", that say how a rule rearranges a tensor."""
 
 import re
+from functools import lru_cache
 
 from bridge.core.errors import BridgeError
 
@@ -13,6 +14,7 @@ _SIDE = rf"(?:\s|{_AXIS}|\((?:\s|{_AXIS})*\))*"
 _GROUP = rf"\((.*?)\)|({_AXIS})"
 
 
+@lru_cache(maxsize=1024)  # thousands of inferred rules share a few
 def parse(layout: str) -> tuple[Axes, Axes]:
     """The axes before and after the arrow."""
     sides = layout.replace("…", REST).replace("→", "->").split("->")

@@ -72,6 +72,8 @@ class Pattern:
 
     def match(self, name: str) -> dict[str, str] | None:
         """The placeholders' values in `name`, or None if it does not match."""
+        if not self.names:  # inferred rules have thousands of these, and compiling each is slow
+            return {} if name == self.text else None
         match = self._expression.fullmatch(name)
         if match is None:
             return None

@@ -86,3 +86,10 @@ def test_an_object_that_hides_arrays_is_refused_and_any_other_passes():
 
     config = Holder(width=3, activation=torch.relu, dtype=torch.float32)
     assert bridge.to_jax({"w": weight, "config": config})["config"] is config
+
+
+def test_the_first_statement_that_covers_a_name_decides_with_or_without_wildcards():
+    state = {key: torch.ones(1) for key in ("a.x", "a.y", "ab", "b.c.x")}
+    globs = ["a/x", "*.x", "a", "b.c"]
+    plan = bridge.plan(state, rules=[bridge.Skip(torch=glob, reason=glob) for glob in globs])
+    assert {entry.source: entry.note for entry in plan.entries} == {"a.x": "a/x", "a.y": "a", "ab": "", "b.c.x": "*.x"}
