@@ -2,18 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
 from bridge.core import dtypes
+from bridge.core.globs import matches
 from bridge.core.remedies import option
 from bridge.core.tensor import AbstractTensor
 from bridge.core.text import folded_lines, listed
-from bridge.core.tree import KeyPath
+from bridge.core.tree import KeyPath, dotted
 from bridge.optimizers.algorithm import BOOKKEEPING
 from bridge.planning import exclusions
 from bridge.planning.context import PlanContext
 from bridge.planning.rows import Status
+from bridge.planning.selection import selecting_after_rules
 from bridge.rules.rule_lists import of_kind
 from bridge.rules.statements import Skip
 
@@ -32,6 +33,20 @@ def check_dtype_applies(context: PlanContext) -> None:
         builder.problems.add("dtype", "it casts the model's floating-point tensors, and the selection has none.")
     else:
         builder.problems.add("dtype", f"like decides the dtypes, and has no {name} tensor. Change like, or drop dtype.")
+
+
+def warn_of_late_excludes(context: PlanContext, left_out: Collection[str]) -> None:
+    """Warn of each `exclude` glob that has `left_out` nothing, and names tensors that the rules make."""
+    if not context.request.renames or context.request.undoing:
+        return
+    for glob in context.request.selection.idle_excludes(left_out):
+        made = [dotted(path) for path in context.builder.sources]
+        covered = [name for name in made if matches(name, [glob])]
+        if covered:
+            context.builder.warn(
+                f"{option('exclude', glob)} does not leave out {listed(folded_lines(covered), 3)}. "
+                f"{selecting_after_rules()}"
+            )
 
 
 def warnings(context: PlanContext) -> list[str]:
@@ -76,20 +91,21 @@ def _lacking_for_config(context: PlanContext) -> list[str]:
 
 def _skips_of_what_is_made(context: PlanContext) -> list[str]:
     """A warning for each Skip that has no effect, since it only names tensors that the rules make."""
-    destination = replace(context.source, framework=context.source.framework.other)
-    in_use = [row.statement for row in context.builder.rows if row.statement]
-    made = [name for rule in context.model_rules for name in rule.targets.values()]
-    lines = []
-    for skip in of_kind(context.rules, Skip):
-        if skip in in_use or not destination.framework.pick((skip.torch or "", skip.jax or "")):
-            continue
-        covered = [name for name in made if destination.covering([skip], [name])]
-        if covered:
-            lines.append(
-                f"{skip!r} does not leave out {listed(folded_lines(covered), 3)}, since a Rule makes them. "
-                "Skip their source instead, or convert the result again with an exclude."
-            )
-    return lines
+    in_use = {(row.statement.torch, row.statement.jax) for row in context.builder.rows if row.statement}
+    idle = [skip for skip in of_kind(context.rules, Skip) if (skip.torch, skip.jax) not in in_use]
+    skips = context.source.framework.other.skip_table(idle)
+    if not skips:
+        return []
+    covered: dict[str, list[str]] = {}
+    for name in context.made_names:
+        skip = skips.covering([name])
+        if skip:
+            covered.setdefault(repr(skip), []).append(name)
+    return [
+        f"{skip} does not leave out {listed(folded_lines(names), 3)}, since a Rule makes them. "
+        "Skip their source instead, or convert the result again with an exclude."
+        for skip, names in covered.items()
+    ]
 
 
 def _stale_optimizer(context: PlanContext) -> list[str]:
