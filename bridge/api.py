@@ -257,9 +257,10 @@ def convert(
             of torch, JAX or NumPy arrays. It is never changed.
         destination: The path or URL to write. If `like` is a trainer's checkpoint that was opened whole, it becomes
             one of that kind, which the trainer resumes from.
-        to: The format: "orbax", "dcp", "safetensors", "torch", "msgpack" or "npz". By default the destination's suffix
-            tells. With none, a source on JAX's side gives "dcp" (or "safetensors" or "orbax", if `like` is that or a
-            pytree), and any other gives "orbax", unless the rules have `formats`, or `like` is only a config.
+        to: The format: "orbax", "dcp", "safetensors", "torch", "msgpack" or "npz". By default `step`, a trainer's whole
+            `like` or the destination's suffix tells. With none of those, a source on JAX's side gives "dcp" (or
+            "safetensors" or "orbax", if `like` is that or a pytree), and any other gives "orbax", unless the rules have
+            `formats`, or `like` is only a config.
         like: A template for the destination's structure, dtypes and shardings: a pytree, a module of either kind, a
             state dict or a checkpoint's path. Its arrays may be abstract or meta. A folder with a Hugging Face
             config.json and no weights gives the names and shapes of its model, and leaves the dtypes as they are.

@@ -16,13 +16,14 @@ from bridge.formats.writer import Footprint, Writer
 from bridge.pipeline import resuming, write
 from bridge.pipeline.authors import Author, author_of, blaming_other_stages
 from bridge.pipeline.commit import clear_leftovers, is_written_in_place, preview_output
-from bridge.pipeline.destination import Destination, side_of
+from bridge.pipeline.destination import Destination, format_for, implied_format, side_of, stated_format
 from bridge.pipeline.ends import open_ends
 from bridge.pipeline.finished import holds_output
 from bridge.pipeline.live_ranks import align_replicas
 from bridge.pipeline.plan import Options, plan_for, summarised
 from bridge.pipeline.source import Source
 from bridge.reports.results import Plan, Report
+from bridge.storage.locate import locate_destination
 from bridge.storage.store import Location
 from bridge.types import ProgressCallback
 
@@ -65,9 +66,10 @@ class Conversion:
         author: Author | None,
         started: float,
     ) -> "Prepared":
-        destination, options = Destination.of(
-            self.destination, source, like, self.to, self.step, self.item, self.orbax, options
-        )
+        location = locate_destination(self.destination)
+        to = self.to or implied_format(location, self.step, self.orbax)
+        format, options = format_for(source, like, options, stated_format(like, to, location.suffix))
+        destination = Destination.of(location, format, source, like, self.step, self.item, self.orbax)
         if self.overwrite and self.to is None:
             destination.check_format_is_meant()
         planned = plan_for(source, side_of(destination.format), like, options, written=True)

@@ -1,6 +1,5 @@
 """Where a conversion goes, in which format, and with which writer."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex
@@ -29,7 +28,6 @@ from bridge.planning.result import Planned
 from bridge.planning.rows import Status
 from bridge.planning.sections import Framework
 from bridge.storage.local import disk_path
-from bridge.storage.locate import locate_destination
 from bridge.storage.store import Location
 from bridge.trainers.base import Run
 from bridge.trainers.parts import PartsWriter
@@ -47,6 +45,13 @@ def stated_format(like: Source | None, to: str | None, suffix: str = "") -> str 
         return like.run.format
     by_suffix = registry.for_suffix(suffix)
     return by_suffix.name if by_suffix else None
+
+
+def implied_format(location: Location, step: int | None, options: OrbaxOptions) -> str | None:
+    """Orbax, if a step asks for it, or if its options do and the destination's suffix names no other format."""
+    if step is not None or (options.given and not registry.for_suffix(location.suffix)):
+        return orbax.NAME
+    return None
 
 
 def format_for(source: Source, like: Source | None, options: Options, stated: str | None) -> tuple[str, Options]:
@@ -106,30 +111,24 @@ class Destination:
     @classmethod
     def of(
         cls,
-        given: str | os.PathLike[str],
+        location: Location,
+        format: str,
         source: Source,
         like: Source | None,
-        to: str | None,
         step: int | None,
         item: str | Sequence[str],
         options: OrbaxOptions,
-        call: Options,
-    ) -> tuple["Destination", Options]:
-        """The destination that `convert`'s arguments name, and the `call`'s options with any preset chosen.
+    ) -> "Destination":
+        """The destination that `convert`'s arguments name.
 
         Raises:
             BridgeError: If the arguments clash, or if it overlaps the source.
         """
-        location = locate_destination(given)
         options.check_has(step)
         items = options.items(item, step)
         if items is None and item != DEFAULT_ITEM:
             raise InvalidValue("item names a folder inside a step. Give step too.")
-        if step is None:
-            implied = orbax.NAME if options.given and not registry.for_suffix(location.suffix) else None
-            format, call = format_for(source, like, call, stated_format(like, to or implied, location.suffix))
-        else:
-            format, call = format_for(source, like, call, stated_format(like, to or orbax.NAME))
+        if step is not None:
             location /= options.step_name(_checked_step(step, format))
         if options.given and format != orbax.NAME:
             asked = listed([option(name) for name in options.given])
@@ -137,7 +136,7 @@ class Destination:
         resolved = location.resolve()  # a link to a checkpoint goes on pointing at the new one
         for checkpoint in source.checkpoints:
             _check_apart(checkpoint, resolved, shown_as=location)
-        return cls(resolved, format, items, run_for(like, format), options), call
+        return cls(resolved, format, items, run_for(like, format), options)
 
     def check_format_is_meant(self) -> None:
         """Raise if a format that nothing has asked for would turn a file of Flax's or NumPy's into a folder."""
