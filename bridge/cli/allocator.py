@@ -29,4 +29,4 @@ def reuse_freed_memory() -> None:
 def collect_seldom() -> None:
     """A plan is millions of small objects with hardly a cycle, which the collector would go through again and again."""
     gc.set_threshold(_NEW_OBJECTS)
-    atexit.register(gc.freeze)  # and once more on the way out
+    atexit.register(gc.freeze)  # spares the last collection, at exit

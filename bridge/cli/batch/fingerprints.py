@@ -25,10 +25,9 @@ from bridge.rules.rule_lists import as_data, usual_data
 from bridge.storage.local import disk_path
 from bridge.storage.store import Location
 
-NOTE = "batch"  # in bridge.json's notes: a hash of the options, and of the files' names, sizes and times
-DETAIL = (
-    "batch_detail"  # a hash that also shows a change which kept a file's size and time, or is in a rule's alternative
-)
+# The keys of what a batch notes in an export's bridge.json. The first release wrote only NOTE.
+NOTE = "batch"  # a hash of the options, and of the files' names, sizes and times
+DETAIL = "batch_detail"  # a hash of what NOTE misses: the files' ctimes, linked files, and the rules' alternatives
 SOURCES = "batch_sources"  # the files and folders in the source that were read
 PRESENT = "batch_present"  # where a bucket is involved: a hash of each file and folder that the source had
 
@@ -86,8 +85,9 @@ def notes_on_source(source: Checkpoint, listed: Input, destination: Location) ->
 
 def _hashes_at_top(listed: Input) -> dict[str, str]:
     groups: dict[str, list[tuple]] = {}
-    for file in listed.files:
-        groups.setdefault(file[0].partition("/")[0], []).append(file)
+    for name, size, modified in listed.files:
+        top = name.partition("/")[0]
+        groups.setdefault(top, []).append((name, size, modified))
     return {name: _hash(repr(files))[:16] for name, files in groups.items()}
 
 

@@ -157,7 +157,8 @@ def _job(job: Settings, base: str) -> _Job:
 def _source_glob(job: _Job, base: str) -> str:
     """What `fnmatch` matches with any source that the job can have, as reports spell that."""
     if job_paths.has_wildcard(str(job.settings.source)):
-        return redacted(job_paths.joined(job_paths.escaped(base), str(job.settings.source))).replace("**/", "*")
+        pattern = job_paths.joined(job_paths.escaped(base), str(job.settings.source))
+        return redacted(pattern).replace("**/", "*")  # fnmatch's * crosses folders by itself
     return glob.escape(redacted(job.source))
 
 

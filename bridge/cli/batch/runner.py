@@ -102,16 +102,16 @@ class _Run:
         numbers = range(len(self._jobs))
         if self._workers == 1:
             for number in numbers:
-                self._convert(number)
+                self._run_job(number)
             return
         with ThreadPoolExecutor(self._workers) as pool:
             try:
-                list(pool.map(self._convert, numbers))
+                list(pool.map(self._run_job, numbers))
             finally:
                 self._stop.set()
                 pool.shutdown(cancel_futures=True)
 
-    def _convert(self, number: int) -> None:
+    def _run_job(self, number: int) -> None:
         job = self._jobs[number]
         memory = min(self._memory_limits[number], self._memory_per_worker)
         conversion = replace(job.conversion, max_memory=max(memory, 1))
