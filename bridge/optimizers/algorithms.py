@@ -196,7 +196,7 @@ LION = Algorithm(
     structural=("weight_decouple",),
     hyperparameters=_BETAS,
     ignored=_ignored_by_lion,
-    step=StepKept.NOWHERE,  # but for pytorch_optimizer's, which is found in its groups all the same
+    step=StepKept.NOWHERE,  # pytorch_optimizer's Lion has a step in its groups, which is read if it is there
     reads_count=False,
     weight_decay=WeightDecay.DECOUPLED_BY_DEFAULT,
 )
@@ -274,11 +274,17 @@ def identify(group: GroupValues | None, slots: Collection[str]) -> Algorithm:
     if any(key.removeprefix(f"{_BNB_WRAPPER}.") == "absmax1" for key in slots):
         raise BridgeError("It cannot go to or from Optax: bitsandbytes has quantised its moments to 8 bits.")
     for algorithm in ALGORITHMS:
-        is_marked = algorithm.admits is None if group is None else algorithm.is_marked(group)
-        if is_marked and has_room_for(algorithm, slots):
+        if _may_own(algorithm, group) and has_room_for(algorithm, slots):
             return algorithm
     reason = f"no known optimizer has the slots {sorted(slots)} and the settings {sorted(settings)}"
     raise BridgeError(f"It cannot go to or from Optax: {reason}.")
+
+
+def _may_own(algorithm: Algorithm, group: GroupValues | None) -> bool:
+    """With no group, an algorithm that only a group's values tell from others is ruled out."""
+    if group is None:
+        return algorithm.admits is None
+    return algorithm.is_marked(group)
 
 
 def has_room_for(algorithm: Algorithm, slots: Collection[str]) -> bool:

@@ -25,8 +25,9 @@ def assigned(names: Sequence[str], globs: Sequence[Sequence[str]], groups: int) 
             problems.add(glob, f"it is in Sections' param_groups, and matches no parameter.{nearest(glob, names)}")
     members: list[list[str]] = [[] for _ in globs]
     for name in names:
-        takers = [position for position, group in enumerate(globs) if matches(name, group)]
-        takers = [position for position in takers if tuple(globs[position]) != _THE_REST] or takers
+        matching = [position for position, group in enumerate(globs) if matches(name, group)]
+        specific = [position for position in matching if tuple(globs[position]) != _THE_REST]
+        takers = specific or matching
         if len(takers) == 1:
             members[takers[0]].append(name)
         else:

@@ -56,7 +56,7 @@ def follows_a_metric(scheduler: Mapping[str, Any]) -> bool:
 
 def last_rates(scheduler: Mapping[str, Any]) -> list[Any]:
     """The rate that it last gave each group, if it records them."""
-    return [number(rate) for rate in scheduler.get(_LAST_RATES, ())]
+    return [number(rate) for rate in scheduler.get(_LAST_RATES) or ()]
 
 
 def state_at(scheduler: Mapping[str, Any], root: KeyPath, count: int) -> dict[KeyPath, int]:
@@ -103,7 +103,7 @@ def rates_at(lr: LearningRate, count: int | None, groups: int) -> list[float]:
     are_valid = all(0 <= rate < math.inf for rate in rates)
     if len(rates) not in (1, groups) or not are_valid:
         raise BridgeError(f"lr must be a rate of 0 or more, or one for each of the {groups} groups, not {rates}.")
-    return rates * (groups // len(rates))
+    return rates * groups if len(rates) == 1 else rates
 
 
 def _evaluated(rate: Any, count: int | None) -> Any:

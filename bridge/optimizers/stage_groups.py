@@ -35,7 +35,9 @@ def listed_parameter(path: KeyPath, leaf: Any) -> str | None:
     """What an entry says of which parameters an optimizer has, in either form, if it says anything."""
     if isinstance(leaf, str) and len(path) >= 4 and path[-4] == GROUPS and path[-2] == "params":
         return leaf
-    return path[-1].rpartition(".")[0] if is_flat_setting(path) else None
+    if is_flat_setting(path):
+        return path[-1].rpartition(".")[0]
+    return None
 
 
 def merged_groups(
@@ -62,10 +64,11 @@ def merged_groups(
         keys = [_settings_key(group, fingerprint) for group in groups]
         for key, group in zip(keys, groups, strict=True):
             alike.setdefault(key, []).append(group)
-        orders.append(dict.fromkeys(map(list(alike).index, keys)))
+        known = list(alike)
+        orders.append([known.index(key) for key in dict.fromkeys(keys)])
 
     kinds = list(alike.values())
-    merged = [_joined(kinds[index]) for index in merged_order(map(list, orders))]
+    merged = [_joined(kinds[index]) for index in merged_order(orders)]
     _check_one_group_each(place, merged)
     return merged
 

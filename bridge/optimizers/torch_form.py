@@ -249,13 +249,15 @@ def _read_optimizer(
     flat = _is_flat(branch(side.tree, root))
     groups = [group for group in state.groups if group.root == root]
     names = _add_members(state, groups, flat) if is_parameter is None else {}
+    has_members = bool(groups) and not state.unlisted
     for path, leaf in side.leaves.items():
         if path[: len(root)] != root or leaf is None:
             continue
         parts = _take_apart(side, root, path, flat, by_jax_path=is_parameter is not None)
         if parts is None:
             continue
-        is_known = is_parameter(parts.key) if is_parameter else parts.key in names or not groups or state.unlisted
+        is_member = parts.key in names or not has_members
+        is_known = is_parameter(parts.key) if is_parameter else is_member
         if is_known:
             name = names.get(parts.key, parts.key)
             parameter = state.parameters.setdefault(name, Parameter(parts.home, flat))
