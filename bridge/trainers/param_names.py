@@ -6,7 +6,7 @@ from typing import Any
 from bridge.core.errors import BridgeError, Problems, nearest
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import counted
-from bridge.optimizers.torch_form import unwrapped
+from bridge.optimizers.torch_form import MEMBERSHIP, unwrapped
 
 ASK = "Give Sections(param_names=[...]) with every name, in the order of its groups"
 
@@ -60,6 +60,12 @@ def by_name(optimizer: Mapping[str, Any], names: Sequence[str], model: Mapping[s
 def by_index(optimizer: Mapping[str, Any]) -> dict:
     """An optimizer's state dict as `Optimizer.state_dict` gives it, whether it is keyed by name or by index."""
     return _rekeyed(optimizer, {key: index for index, key in enumerate(indices(optimizer))})
+
+
+def with_members_of(saved: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of `group`, with the parameters as the group `saved` lists them."""
+    members = {key: saved[key] for key in MEMBERSHIP if key in saved}
+    return {**group, **members}
 
 
 def _misfit(slots: Mapping[str, Any], weight: Any) -> str:

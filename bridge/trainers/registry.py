@@ -11,24 +11,20 @@ from bridge.trainers.lightning.trainer import Lightning
 from bridge.trainers.megatron.trainer import Megatron
 from bridge.trainers.peft.trainer import Peft
 
-_TRAINERS: list[Trainer] = [
+# They are asked in this order.
+_TRAINERS: tuple[Trainer, ...] = (
     Transformers(),
     Accelerate(),  # before DeepSpeed, whose folder it may hold
     DeepSpeed(),
     Peft(),
     Lightning(),
     Megatron(),
-]
-
-
-def register(trainer: Trainer) -> None:
-    """Add a trainer. They are asked in the order of registration."""
-    _TRAINERS.append(trainer)
+)
 
 
 def trainers() -> tuple[Trainer, ...]:
     """Every trainer."""
-    return tuple(_TRAINERS)
+    return _TRAINERS
 
 
 def trainer_of(location: Location) -> Trainer | None:

@@ -30,5 +30,7 @@ class Contents:
 
     def tree(self) -> dict[str, Any]:
         """The whole tree."""
-        optimizer = {} if self.optimizer is None else {OPTIMIZER: self.optimizer}
-        return {MODEL: self.model, **optimizer, **self.states.rest(), **self.beside}
+        tree = {MODEL: self.model}
+        if self.optimizer is not None:
+            tree[OPTIMIZER] = self.optimizer
+        return tree | self.states.rest() | self.beside

@@ -18,8 +18,11 @@ def steps_in(tree: Any) -> int | None:
     """How often the engine has stepped its optimizer, if `tree` has the engine's counters."""
     if not isinstance(tree, Mapping):
         return None
-    tried, skipped = number(tree.get("global_steps")), number(tree.get("skipped_steps"))
-    return None if tried is None or skipped is None else tried - skipped
+    tried = number(tree.get("global_steps"))
+    skipped = number(tree.get("skipped_steps"))
+    if tried is None or skipped is None:
+        return None
+    return tried - skipped
 
 
 def counters_at(tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
@@ -32,9 +35,13 @@ def counters_at(tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         values["global_steps",] = steps + moved
     if steps and samples is not None:
         values["global_samples",] = samples + moved * (samples // steps)
-    for path, leaf in flatten({key: tree[key] for key in (SCHEDULER, CLIENT_STATE) if key in tree}).items():
-        value = number(leaf) if path[-1] in (ITERATION, *_CLIENT_COUNTERS) else None
-        if value is not None and (path[-1] == ITERATION or value in (step, steps)):
+    holders = {key: tree[key] for key in (SCHEDULER, CLIENT_STATE) if key in tree}
+    for path, leaf in flatten(holders).items():
+        if path[-1] not in (ITERATION, *_CLIENT_COUNTERS):
+            continue
+        value = number(leaf)
+        follows_the_steps = path[-1] == ITERATION or value in (step, steps)
+        if value is not None and follows_the_steps:
             values[path] = value + moved
     if move := _lightnings_move(tree, step, count):
         values |= {(CLIENT_STATE, *path): value for path, value in move.counters().items()}
@@ -57,7 +64,9 @@ def scheduler_count(tree: Any, root: KeyPath, step: int, count: int) -> int | No
     """The engine steps its own scheduler with the optimizer, whatever their counts were when they were loaded."""
     if root[:2] == (CLIENT_STATE, _LIGHTNINGS_SCHEDULERS) and (move := _lightnings_move(tree, step, count)):
         return move.scheduler_count(branch(tree, root), dotted(root))
-    epoch = number(tree[SCHEDULER].get(EPOCH)) if root == (SCHEDULER,) else None
+    if root != (SCHEDULER,):
+        return None
+    epoch = number(tree[SCHEDULER].get(EPOCH))
     return None if epoch is None else epoch + count - step
 
 

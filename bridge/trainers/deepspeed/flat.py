@@ -46,7 +46,8 @@ class Flat:
         start = 0
         for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
             stop = start + math.prod(shape) + gap
-            tensors[name] = self._tensor(shape, 0, length, start, stop if stop < total else ranks * length)
+            padded_stop = stop if stop < total else ranks * length
+            tensors[name] = self._tensor(shape, 0, length, start, padded_stop)
             start = stop
         return tensors
 
@@ -67,7 +68,8 @@ class Flat:
     def _tensor(self, shape: Shape, offset: int, length: int, start: int, padded_stop: int) -> LazyTensor:
         """The numbers are those of `Partitioned`, in elements."""
         size = math.prod(shape)
-        in_bytes = [self._dtype.itemsize * count for count in (offset, length, start, size, padded_stop - start - size)]
+        padding = padded_stop - start - size
+        in_bytes = [self._dtype.itemsize * count for count in (offset, length, start, size, padding)]
         tensor = StridedTensor(Partitioned(str(self._where), self._stores, *in_bytes), shape, self._dtype)
         if size > length:
             tensor.sharding = counted(ceil_div(start % length + size, length), "flat partition")

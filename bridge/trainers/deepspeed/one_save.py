@@ -9,6 +9,7 @@ from bridge.core.errors import Damaged
 from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor
 from bridge.formats.pickles.opaque import Unopened
+from bridge.optimizers import schedulers
 from bridge.trainers.deepspeed.folders import Tag
 from bridge.trainers.deepspeed.model_states import ModelStates
 from bridge.trainers.deepspeed.optimizer import STEP
@@ -23,7 +24,11 @@ def is_scalar(key: str, leaf: Any) -> bool:
 
 def check_ranks_agree(tag: Tag, states: Sequence[Mapping[int, Any]], groups: Sequence[Sequence[Mapping]]) -> None:
     """Raise unless the ranks' optimizers, whose `state` and `param_groups` these are, have one step and one rate."""
-    for what, values in (("step", list(map(_outline, states))), ("learning rate", list(map(_rates, groups)))):
+    by_rank: dict[str, list[Any]] = {
+        "step": [_outline(state) for state in states],
+        "learning rate": [_rates(own) for own in groups],
+    }
+    for what, values in by_rank.items():
         for rank, value in enumerate(values):
             if value != values[0]:
                 raise Damaged(tag.location, f"the optimizers of ranks 0 and {rank} differ in their {what}")
@@ -39,9 +44,10 @@ def check_rank_order(tag: Tag, states: ModelStates, wrappers: Sequence[Mapping[s
         for wrapper in wrappers:
             for name, address in wrapper["param_slice_mappings"][index].items():
                 count = address.node.fields["numel"] if isinstance(address, Unopened) else address["numel"]
-                held[name] = held.pop(name, 0) + count
+                held[name] = held.pop(name, 0) + count  # the pop moves it to the end, so a rank out of order shows
         expected = [(name, Box.whole(shape).size) for name, shape in shapes.items() if all(shape)]
-        if [pair for pair in held.items() if pair[1]] != expected:
+        found = [(name, count) for name, count in held.items() if count]
+        if found != expected:
             raise Damaged(tag.location, f"the ranks' parts of group {index} are not the parameters that it lists")
 
 
@@ -51,15 +57,14 @@ def check_same_step(states: ModelStates, masters: Mapping[str, LazyTensor], opti
     The two counts also differ, rightly, in a run whose optimizer was started afresh. So it takes more to refuse.
     """
     is_read = isinstance(optimizer, Mapping)
-    steps = {number(slots.get(STEP)) for slots in optimizer["state"].values()} - {None} if is_read else set()
+    state = optimizer["state"] if is_read else {}
+    steps = {number(slots.get(STEP)) for slots in state.values()} - {None}
     if steps == {states.steps_taken}:
         return []
     copies = _copies(states, masters)
     if not module_is_rounded(states, masters):
         raise Damaged(states.location, "its weights are not those of the partitions, so they are of two saves")
-    scheduler = states.entries.get("lr_scheduler")
-    last_rates = scheduler.get("_last_lr") if isinstance(scheduler, Mapping) else None
-    if not copies and is_read and last_rates and list(map(number, last_rates)) != _rates(optimizer["param_groups"]):
+    if not copies and is_read and _has_other_rates(states, optimizer):
         raise Damaged(states.location, "its learning rates are not those of the partitions, so they are of two saves")
     if copies or not steps or states.steps_taken is None:
         return []
@@ -72,6 +77,15 @@ def check_same_step(states: ModelStates, masters: Mapping[str, LazyTensor], opti
 def module_is_rounded(states: ModelStates, masters: Mapping[str, LazyTensor]) -> bool:
     """Whether a sample of each weight in the model states is its master, rounded."""
     return all(_is_rounded(states.module[name], masters[name]) for name in _copies(states, masters))
+
+
+def _has_other_rates(states: ModelStates, optimizer: Mapping[str, Any]) -> bool:
+    """Whether the scheduler in the model states last gave other rates than the optimizer has."""
+    scheduler = states.entries.get("lr_scheduler")
+    if not isinstance(scheduler, Mapping):
+        return False
+    last_rates = schedulers.last_rates(scheduler)
+    return bool(last_rates) and last_rates != _rates(optimizer["param_groups"])
 
 
 def _copies(states: ModelStates, masters: Mapping[str, LazyTensor]) -> list[str]:

@@ -34,7 +34,11 @@ def with_decay_stated(group: Mapping[str, Any], states: ModelStates) -> dict[str
     the config before they save it.
     """
     kind = str(states.setting("optimizer", "type")).lower()
-    stated = {"adamw": True, "adam": states.setting("optimizer", "params", "adam_w_mode")}.get(kind)
+    stated = None
+    if kind == "adamw":
+        stated = True
+    elif kind == "adam":
+        stated = states.setting("optimizer", "params", "adam_w_mode")
     if "bias_correction" in group and isinstance(stated, bool):
         return {"decoupled_weight_decay": stated, **group}
     return dict(group)

@@ -1,7 +1,7 @@
 """Reads what ZeRO 1, 2 and 3 save: flat master weights and slots, of which each rank's file has a partition."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bridge.core.errors import Damaged
 from bridge.core.tensor import LazyTensor
@@ -15,9 +15,16 @@ from bridge.trainers.deepspeed.model_states import ModelStates
 from bridge.trainers.deepspeed.optimizer import loss_scaling_in, named_groups, own_copy
 from bridge.trainers.deepspeed.rank_states import read_frozen
 
-# The keys of the master weights and of torch's optimizer.
-_STAGE_1_AND_2 = ("single_partition_of_fp32_groups", "base_optimizer_state")
-_STAGE_3 = ("fp32_flat_groups", "optimizer_state_dict")
+
+class _Keys(NamedTuple):
+    """Where ZeRO's wrapper has the master weights and torch's optimizer."""
+
+    masters: str
+    optimizer: str
+
+
+_STAGE_1_AND_2 = _Keys("single_partition_of_fp32_groups", "base_optimizer_state")
+_STAGE_3 = _Keys("fp32_flat_groups", "optimizer_state_dict")
 
 _ELASTIC = Refused("was saved with elastic_checkpoint, which leaves out the optimizer's groups and their settings")
 _MUON = Refused("is DeepSpeed's Muon, whose momentum statebridge does not read from ZeRO's partitions")
@@ -59,28 +66,28 @@ class _Ranks:
         self._pattern = rank_partition(tag.location.names(), tag.location)
         archive.prefetch_headers(tag.location, tag.location.names(self._pattern.format(rank="*")))
         first = self._wrapper(0)
-        self.is_stage_3 = _STAGE_3[0] in first
-        self._masters_key, self._optimizer_key = _STAGE_3 if self.is_stage_3 else _STAGE_1_AND_2
-        if self._masters_key not in first or not isinstance(states.entries.get("param_shapes"), list):
+        self.is_stage_3 = _STAGE_3.masters in first
+        self._keys = _STAGE_3 if self.is_stage_3 else _STAGE_1_AND_2
+        if self._keys.masters not in first or not isinstance(states.entries.get("param_shapes"), list):
             raise not_read(tag.location, "a release that records no param_shapes, or with an unknown kind of ZeRO")
         self.wrappers = [first, *map(self._wrapper, range(1, self._count(first)))]
         for rank, wrapper in enumerate(self.wrappers):
-            if self._masters_key not in wrapper or wrapper["partition_count"] != first["partition_count"]:
+            if self._keys.masters not in wrapper or wrapper["partition_count"] != first["partition_count"]:
                 raise Damaged(tag.location, f"ranks 0 and {rank} differ in their stage or their number of ranks")
-            if len(wrapper[self._masters_key]) != len(states.flat_groups):
+            if len(wrapper[self._keys.masters]) != len(states.flat_groups):
                 raise Damaged(tag.location, f"rank {rank} and {states.location.name} differ in their number of groups")
 
     def masters(self) -> dict[str, LazyTensor]:
         """The master weights, by name."""
         masters: dict[str, LazyTensor] = {}
         for index in range(len(self._states.flat_groups)):
-            partitions = [wrapper[self._masters_key][index] for wrapper in self.wrappers]
+            partitions = [wrapper[self._keys.masters][index] for wrapper in self.wrappers]
             masters |= self._cut(partitions, index, "the master weights")
         return masters
 
     def optimizer(self) -> dict[str, Any] | Refused:
         """The optimizer's state dict, by name."""
-        optimizers = [wrapper[self._optimizer_key] for wrapper in self.wrappers]
+        optimizers = [wrapper[self._keys.optimizer] for wrapper in self.wrappers]
         if isinstance(optimizers[0], list):
             one_save.check_ranks_agree(self._tag, [dict(enumerate(flat_states)) for flat_states in optimizers], [])
             return _ELASTIC

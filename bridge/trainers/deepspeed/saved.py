@@ -115,9 +115,9 @@ def read_saved(files: RunFiles, param_names: Sequence[str] = ()) -> Saved:
 
 
 def _first_model_states(tag: Tag) -> ModelStates:
-    name = folders.rank_model_states(0)
-    if (tag.location / folders.MODEL_STATES).exists() or not tag.location.names("zero_pp_*_model_states.pt"):
-        name = folders.MODEL_STATES
+    name = folders.MODEL_STATES
+    if not (tag.location / name).exists() and tag.location.names("zero_pp_*_model_states.pt"):
+        name = folders.rank_model_states(0)
     return ModelStates(tag.location / name, tag.files.tree(tag.path(name)))
 
 

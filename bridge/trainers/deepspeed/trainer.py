@@ -21,7 +21,7 @@ from bridge.trainers.run_files import RunFiles
 
 _TRAINER_STATE = "trainer_state.json"  # of the Hugging Face Trainer, whose folder it then is
 _WEIGHTS = re.compile(r".*\.(safetensors|pt|pth|bin|index\.json)")
-_ACCELERATES = re.compile(r"(scheduler|sampler|scaler|dl_state_dict)(_\d+)?\.\w+")
+_ACCELERATE_SIDE_FILE = re.compile(r"(scheduler|sampler|scaler|dl_state_dict)(_\d+)?\.\w+")
 _REMEDY = "Name the folder that holds this file"
 _PLACEHOLDER = Refused(f"is DeepSpeed ZeRO 3's placeholder for weights that the ranks hold in parts. {_REMEDY}")
 
@@ -41,8 +41,9 @@ class DeepSpeed(Trainer):
         """All do, but a save folder with gathered weights beside its steps, and a tag folder of one plain file."""
         names = folder.names()
         if folders.is_tag_folder(folder):
-            return folders.UNIVERSAL in names or list(filter(_WEIGHTS.fullmatch, names)) != [folders.MODEL_STATES]
-        return not any(_WEIGHTS.fullmatch(name) and not _ACCELERATES.fullmatch(name) for name in names)
+            weight_files = list(filter(_WEIGHTS.fullmatch, names))
+            return folders.UNIVERSAL in names or weight_files != [folders.MODEL_STATES]
+        return not any(_WEIGHTS.fullmatch(name) and not _ACCELERATE_SIDE_FILE.fullmatch(name) for name in names)
 
     def read(self, location: Location, param_names: Sequence[str]) -> Run:
         """The step in a tag folder, or the latest in a save folder."""

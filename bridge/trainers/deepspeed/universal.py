@@ -72,14 +72,17 @@ def _state(tag: Tag, groups: list[dict], shapes: Mapping[str, Shape], wrapper: M
     state: dict[str, Any] = {}
     for group in groups:
         keys = everywhere.union(*(found[name] for name in group["params"]))
-        for name in group["params"] if keys else ():
+        if not keys:
+            continue
+        for name in group["params"]:
             slots = state[name] = {}
             if STEP in keys:
                 slots[STEP] = tag.files.tree(tag.path(UNIVERSAL, name, f"{STEP}.pt"))
             elif shared_step is not None:
                 slots[STEP] = own_copy(shared_step)
             slots |= {key: _tensor(tag, name, key, shapes[name]) for key in sorted(keys - {STEP})}
-        if len({number(state[name].get(STEP)) for name in group["params"] if keys}) > 1:
+        group_steps = {number(state[name].get(STEP)) for name in group["params"]}
+        if len(group_steps) > 1:
             raise Damaged(tag.location, "the parameters of one group are at different steps")
     steps = {number(slots.get(STEP)) for slots in state.values()}
     if shared_step is not None and steps and number(shared_step) not in steps:

@@ -37,11 +37,13 @@ def universal_files(like: Contents, tree: Mapping[str, Any]) -> dict[str, Any]:
     state = tree[OPTIMIZER].get("state", {})
     files: dict[str, Any] = {}
     for name in _trained(groups):
-        for key, value in {MASTER: model[name], **state.get(name, {})}.items():
-            files[f"{UNIVERSAL}/{name}/{key}.pt"] = value if key == STEP else _wrapped(name, key, value, model[name])
+        values = {MASTER: model[name], **state.get(name, {})}
+        for key, value in values.items():
+            content = value if key == STEP else _wrapped(name, key, value, model[name])
+            files[f"{UNIVERSAL}/{name}/{key}.pt"] = content
     files[f"{UNIVERSAL}/{OPTIMIZER_STATE}"] = _optimizer_state(like, tree)
-    files[MODEL_STATES] = entries = _model_states(like, tree)
-    files[rank_model_states(0)] = _with_placeholders(like, entries)
+    files[MODEL_STATES] = _model_states(like, tree)
+    files[rank_model_states(0)] = _with_placeholders(like, files[MODEL_STATES])
     return files
 
 
@@ -176,7 +178,9 @@ def _shared_settings(groups: list[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    return number(one) == number(other) if number(one) is not None else same_value(one, other)
+    if number(one) is None:
+        return same_value(one, other)
+    return number(one) == number(other)
 
 
 def _only_step(state: Mapping[str, Mapping[str, Any]]) -> Any:

@@ -31,7 +31,8 @@ def read_unpartitioned(states: ModelStates, param_names: Sequence[str]) -> Conte
         contents.wrapper = saved
         contents.beside[_SCALING] = {key: value for key, value in saved.items() if key not in (_INNER, _MASTERS)}
     optimizer = saved.get(_INNER, saved)
-    optimizer = {**optimizer, "param_groups": [with_decay_stated(group, states) for group in optimizer["param_groups"]]}
+    groups = [with_decay_stated(group, states) for group in optimizer["param_groups"]]
+    optimizer = {**optimizer, "param_groups": groups}
     masters = [master for group in saved.get(_MASTERS, ()) for master in group]
 
     names = param_names or naming.recorded_names(optimizer, states.module)

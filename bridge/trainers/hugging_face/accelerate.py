@@ -81,7 +81,9 @@ class Accelerate(Trainer):
         """DeepSpeed's count, or else what the scheduler and the user's own counters show."""
         if not _is_own(tree):
             return None
-        return pace.shown_steps(tree) if zero.engines_steps(tree) is None else engine.steps_in(tree)
+        if zero.engines_steps(tree) is not None:
+            return engine.steps_in(tree)
+        return pace.shown_steps(tree)
 
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """The user's own counters that stood at the optimizer's step, or ahead of it by steps that were skipped.
@@ -90,7 +92,9 @@ class Accelerate(Trainer):
         """
         in_step = pace.steps_tried(tree, step)
         moved = {path: value + count - step for path, value in pace.users_counters(tree).items() if value in in_step}
-        return moved if zero.engines_steps(tree) is None else {**moved, **engine.counters_at(tree, step, count)}
+        if zero.engines_steps(tree) is not None:
+            moved.update(engine.counters_at(tree, step, count))
+        return moved
 
     def warnings_at(self, tree: Any, step: int, count: int) -> Sequence[str]:
         """Of the schedulers that cannot be moved."""

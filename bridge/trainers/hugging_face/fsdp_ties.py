@@ -34,7 +34,8 @@ def with_ties(tree: Mapping[str, Any]) -> dict[str, Any]:
     if not trained:
         return model
     for key, tensor in untrained.items():
-        model[key] = next((other for other in trained.get(_sample(tensor), ()) if _same_bits(tensor, other)), tensor)
+        candidates = trained.get(_sample(tensor), ())
+        model[key] = next((other for other in candidates if _same_bits(tensor, other)), tensor)
     return model
 
 
@@ -47,6 +48,8 @@ def _same_bits(first: LazyTensor, second: LazyTensor) -> bool:
 
 
 def _blocks(tensor: LazyTensor, elements: int) -> Iterator[bytes]:
-    if tensor.nbytes:
-        for box in tensor.box.tiles(tile_shape(tensor.shape, range(len(tensor.shape)), elements)):
-            yield tensor.load(box).tobytes()
+    if not tensor.nbytes:
+        return
+    axes = range(len(tensor.shape))
+    for box in tensor.box.tiles(tile_shape(tensor.shape, axes, elements)):
+        yield tensor.load(box).tobytes()

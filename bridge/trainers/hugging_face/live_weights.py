@@ -52,7 +52,8 @@ def live_weights(stored: Mapping[str, Any], architecture: Architecture) -> LiveW
     if missing:
         raise Unknown(f"its weights lack {_some(missing)}, which the model of its {CONFIG_FILE} has")
     present = {name: weight for name, weight in architecture.items() if weight.owner in by_owner}
-    return LiveWeights({name: joined.get(name, by_owner[weight.owner]) for name, weight in present.items()}, keys)
+    tensors = {name: joined.get(name, by_owner[weight.owner]) for name, weight in present.items()}
+    return LiveWeights(tensors, keys)
 
 
 def _form_in(stored: Mapping[str, Any], weight: Weight) -> Sequence[Piece]:

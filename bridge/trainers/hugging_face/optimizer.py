@@ -14,7 +14,7 @@ from bridge.optimizers.torch_form import unwrapped
 from bridge.planning.clock import MODEL, OPTIMIZER
 from bridge.trainers.hugging_face.architecture import Unknown
 from bridge.trainers.hugging_face.saved_state import SavedState
-from bridge.trainers.param_names import ASK, by_index, by_name, indices, recorded_names
+from bridge.trainers.param_names import ASK, by_index, by_name, indices, recorded_names, with_members_of
 from bridge.trainers.parts import Part, dcp_part, torch_part
 
 ACCELERATES_FILE = "optimizer.bin"
@@ -121,7 +121,5 @@ def _in_order_of(like: Mapping[str, Any], optimizer: Mapping[str, Any]) -> dict[
         )
     if like["state"] and not optimizer.get("state"):
         raise BridgeError(f"The run would resume with a fresh optimizer. Do not leave out {OPTIMIZER}.state.")
-    in_order = []
-    for group, own in zip(groups, like["param_groups"], strict=True):
-        in_order.append({**group, **{key: own[key] for key in ("params", "param_names") if key in own}})
+    in_order = [with_members_of(own, group) for own, group in zip(like["param_groups"], groups, strict=True)]
     return {"state": {}, **optimizer, "param_groups": in_order}

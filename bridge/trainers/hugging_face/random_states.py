@@ -21,12 +21,12 @@ def add_random_states(state: SavedState, pattern: str, processes: int = 0) -> No
         pattern: The files' name, with {} for the rank.
         processes: How many ranks there were at least.
     """
-    is_own = re.compile(re.escape(pattern).replace(r"\{\}", r"\d+")).fullmatch
-    count = sum(1 for name in state.names if is_own(name))
+    any_rank = re.escape(pattern).replace(r"\{\}", r"\d+")
+    count = sum(1 for name in state.names if re.fullmatch(any_rank, name))
     if not count:
         return
     names = [pattern.format(rank) for rank in range(max(count, processes))]
-    missing = sorted(set(names).difference(state.names), key=names.index)
+    missing = [name for name in names if name not in state.names]
     if missing:
         raise BridgeError(
             f"{state.location} lacks {listed(folded_lines(missing))}, and has other ranks' random states. If each "

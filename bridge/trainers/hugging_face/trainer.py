@@ -152,9 +152,10 @@ def _add_unsharded(state: SavedState) -> Naming:
         return add_pretrained(state, name)
     if has_adapter(state.location):
         return add_adapter(state)
-    steps = sorted((name for name in state.names if name.startswith("checkpoint-")), key=lambda name: (len(name), name))
+    steps = [name for name in state.names if name.startswith("checkpoint-")]
     if steps:
-        raise BridgeError(f"{state.location} holds the steps of a run. Name one, such as {state.location / steps[-1]}.")
+        latest = max(steps, key=lambda name: (len(name), name))
+        raise BridgeError(f"{state.location} holds the steps of a run. Name one, such as {state.location / latest}.")
     raise Unfinished(state.location, f"{weights.SAFETENSORS} is missing")
 
 
@@ -202,7 +203,9 @@ def _mixed_steps(tree: Any) -> str:
     The optimizer falls behind `global_step` by the steps that a loss scaler skips, and the scheduler may be with
     either. Without a scaler, both fall behind only if they were begun anew.
     """
-    steps, scheduled, total = _optimizers_steps(tree), _scheduled_steps(tree), trainer_state.global_step(tree)
+    steps = _optimizers_steps(tree)
+    scheduled = _scheduled_steps(tree)
+    total = trainer_state.global_step(tree)
     if total is None or OPTIMIZER not in tree:
         return ""
     may_be_behind = _SCALER in tree or scheduled != total
@@ -216,7 +219,8 @@ def _mixed_steps(tree: Any) -> str:
 def _check_is_one_step(state: SavedState) -> None:
     if fault := _mixed_steps(state.tree):
         raise Damaged(state.location, f"{fault}, so they are not of one save")
-    steps, total = _optimizers_steps(state.tree), trainer_state.global_step(state.tree)
+    steps = _optimizers_steps(state.tree)
+    total = trainer_state.global_step(state.tree)
     if steps not in (None, total) and _SCALER not in state.tree:
         state.notes.append(
             f"In {state.location}, the optimizer is at step {steps}, and {trainer_state.STATE_FILE} at step {total}. "

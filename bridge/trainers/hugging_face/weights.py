@@ -22,17 +22,13 @@ PLAIN = (SAFETENSORS, TORCH, INDEX, f"{TORCH}.index.json")  # in the order in wh
 FSDP_FILE = "pytorch_model_fsdp.bin"
 FSDP_FOLDER = "pytorch_model_fsdp_0"
 
+# The files in which each rank kept its part to itself.
 _RANKS_OWN = re.compile(r"(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin|rank\d+-of-\d+-.*|user_content\.pt")
-
-
-def ranks_own_files(names: Collection[str]) -> list[str]:
-    """The files in which each rank kept its part to itself."""
-    return list(filter(_RANKS_OWN.fullmatch, names))
 
 
 def check_ranks_are_joined(state: SavedState) -> None:
     """Refuse the layouts whose parts only a live model can put together."""
-    files = ranks_own_files(state.names)
+    files = list(filter(_RANKS_OWN.fullmatch, state.names))
     if files:
         raise BridgeError(
             f"{state.location} has {listed(files, 4)}, so it was saved with FSDP's LOCAL_STATE_DICT, with "
@@ -92,8 +88,11 @@ def add_second_copy(state: SavedState) -> None:
 def _is_copy(state: SavedState, name: str) -> bool:
     model = state.tree[MODEL]
     weights = read_weights(SavedState(state.location), name)  # a look that does not count the file as read
-    pairs = [(tensor, model.get(key)) for key, tensor in weights.items()]
-    return all(isinstance(copy, LazyTensor) and copy.shape == getattr(own, "shape", None) for copy, own in pairs)
+    return all(_have_one_shape(copy, model.get(key)) for key, copy in weights.items())
+
+
+def _have_one_shape(first: object, second: object) -> bool:
+    return isinstance(first, LazyTensor) and isinstance(second, LazyTensor) and first.shape == second.shape
 
 
 def _layout(tree: Any, name: str, like: Mapping[str, Any], stored: Collection[str]) -> dict[str, Part]:

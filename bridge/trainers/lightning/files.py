@@ -10,6 +10,7 @@ from bridge.core.tree import flatten
 from bridge.formats import dcp, torch_file
 from bridge.formats.dcp import metadata
 from bridge.formats.folder import CheckpointFolder
+from bridge.formats.pickles.inert import Record
 from bridge.formats.pickles.objects import ATTRIBUTE_DICTS
 from bridge.formats.pickles.opaque import Unopened
 from bridge.formats.torch_file import archive
@@ -85,7 +86,9 @@ def as_in_one_file(entries: Mapping[str, Any]) -> dict[str, Any]:
     optimizers: list[Any] = []
     while (key := f"optimizer_{len(optimizers)}") in saved:
         optimizers.append(saved.pop(key))
-    return saved | {OPTIMIZERS: optimizers} if optimizers else saved
+    if optimizers:
+        saved[OPTIMIZERS] = optimizers
+    return saved
 
 
 def _is_marked(saved: Any) -> bool:
@@ -97,7 +100,9 @@ def _is_sharded(folder: Location) -> bool:
     if not folder.names("*.distcp"):
         return False
     if not (folder / META).is_file():
-        entries = metadata.read(CheckpointFolder(folder)).entries if folder.suffix == ".ckpt" else ()
+        if folder.suffix != ".ckpt":
+            return False
+        entries = metadata.read(CheckpointFolder(folder)).entries
         return any(key.startswith("optimizer_0.") for key in entries)
     with if_readable():
         return _is_marked(archive.read_value((folder / META).open(), Workspaces()))
@@ -114,4 +119,4 @@ def _pickled(files: RunFiles, name: str) -> dict[str, Any]:
 
 def _has_attribute_dict(tree: Any) -> bool:
     nodes = [leaf.node for leaf in flatten(tree).values() if isinstance(leaf, Unopened)]
-    return any(getattr(node, "name", None) in ATTRIBUTE_DICTS for node in nodes)
+    return any(isinstance(node, Record) and node.name in ATTRIBUTE_DICTS for node in nodes)

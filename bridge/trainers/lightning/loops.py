@@ -174,12 +174,16 @@ class Move:
     def _averages(self) -> list[str]:
         """Where the callbacks WeightAveraging and StochasticWeightAveraging keep their weights."""
         paths = flatten({"callbacks": self._tree.get("callbacks")})
-        stochastic = {dotted(path[:3]) for path in paths if path[2:3] == ("average_model_state",) and path[3:]}
-        return sorted(stochastic | self._tree.keys() & {AVERAGE})
+        places = {dotted(path[:3]) for path in paths if len(path) > 3 and path[2] == "average_model_state"}
+        if AVERAGE in self._tree:
+            places.add(AVERAGE)
+        return sorted(places)
 
     def _schedulers(self) -> list[Mapping[str, Any]]:
         states = self._tree.get(SCHEDULER, [])
-        return [state for state in (states if isinstance(states, list) else [states]) if isinstance(state, Mapping)]
+        if not isinstance(states, list):
+            states = [states]
+        return [state for state in states if isinstance(state, Mapping)]
 
     def _is_stepwise(self, scheduler: Mapping[str, Any]) -> bool:
         """Lightning counts, and steps a scheduler for, a step that the loss scaler has skipped."""
@@ -201,7 +205,8 @@ class Move:
             ]
         if end.finished_epochs != start.finished_epochs and not start.is_last:
             return [
-                f"like is moved to batch {end.batches} of epoch {end.epoch}, if every epoch has {length[0]} batches."
+                f"like is moved to batch {end.batches} of epoch {end.epoch}, if every epoch has {length.batches} "
+                "batches."
             ]
         return []
 
@@ -245,7 +250,8 @@ def check_is_one_step(tree: Mapping[str, Any], where: object) -> None:
 def check_follow_global_step(tree: Mapping[str, Any], like: Mapping[str, Any]) -> None:
     """Refuse a state of which only the `global_step` at the top has moved, since a resumed run does not read that."""
     step, counted = _global_steps(tree)
-    if step != counted and len(set(_global_steps(like))) == 1:
+    likes_step, likes_counted = _global_steps(like)
+    if step != counted and likes_step == likes_counted:
         raise BridgeError(
             f"global_step is {step}, and Lightning would resume at {counted}, which the source's {LOOPS} have. Leave "
             f"those out with {excluding(LOOPS)}, and like's are moved."

@@ -7,7 +7,7 @@ from typing import Any
 from bridge.core.errors import BridgeError
 from bridge.core.text import counted, listed
 from bridge.core.values import raise_faults
-from bridge.trainers.param_names import ASK, by_name, indices, recorded_names
+from bridge.trainers.param_names import ASK, by_name, indices, recorded_names, with_members_of
 
 State = Mapping[str, Any]  # an optimizer's state dict
 
@@ -38,7 +38,7 @@ class Optimizer:
         return {
             **state,
             "state": {saved_keys[key]: slots[key] for key in slots},
-            "param_groups": list(map(_in_order_of, self.saved["param_groups"], groups)),
+            "param_groups": list(map(with_members_of, self.saved["param_groups"], groups)),
         }
 
 
@@ -55,12 +55,15 @@ def read(
     for position, (state, size) in enumerate(zip(states, sizes, strict=True)):
         start = sum(sizes[:position])
         names = list(given[start : start + size])
-        recorded = (recorded_names(state, model) or _names_in_submodule(state, model)) if size else None
+        recorded = None
+        if size:
+            recorded = recorded_names(state, model) or _names_in_submodule(state, model)
         if recorded and (not names or set(names) == set(recorded)):
             if names and names != recorded:
                 notes.append("Sections(param_names=...) disagrees with the optimizer's own names, which were used.")
             names = recorded
-        optimizers.append(Optimizer(state, by_name(state, names, model, where) if names else state))
+        named = by_name(state, names, model, where) if names else state
+        optimizers.append(Optimizer(state, named))
     if any(optimizer.lacks_names for optimizer in optimizers):
         notes.append(f"The optimizer of {where} stays keyed by index, since Lightning does not record names. {ASK}.")
     return optimizers, notes
@@ -87,7 +90,3 @@ def _with_all_keys(state: Any) -> State:
     if not isinstance(groups, list) or not all(isinstance(group, Mapping) and "params" in group for group in groups):
         raise BridgeError("Its optimizer's state has no param_groups that list parameters. Read it without whole.")
     return {"state": {}, **state}
-
-
-def _in_order_of(saved: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
-    return {**group, **{key: saved[key] for key in ("params", "param_names") if key in saved}}

@@ -5,6 +5,14 @@ Lightning records neither the length of an epoch nor how many batches it accumul
 
 from dataclasses import dataclass, replace
 from math import ceil
+from typing import NamedTuple
+
+
+class EpochLength(NamedTuple):
+    """How many batches an epoch has, and how many steps of the optimizer."""
+
+    batches: int
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -34,14 +42,14 @@ class Position:
         """How many epochs have had all their batches."""
         return self.epoch + 1 if self.is_last else self.epoch
 
-    def epoch_length(self) -> tuple[int, int] | None:
+    def epoch_length(self) -> EpochLength | None:
         """The batches and the steps of an epoch, if this one has ended or those before it can all have been alike."""
         if self.is_last:
-            return (self.batches, self.steps) if self.steps else None
+            return EpochLength(self.batches, self.steps) if self.steps else None
         if not self.epoch or self.earlier_batches % self.epoch or self.earlier_steps % self.epoch:
             return None
-        batches, steps = self.earlier_batches // self.epoch, self.earlier_steps // self.epoch
-        return (batches, steps) if batches > self.batches and steps > self.steps else None
+        mean = EpochLength(self.earlier_batches // self.epoch, self.earlier_steps // self.epoch)
+        return mean if mean.batches > self.batches and mean.steps > self.steps else None
 
     def after(self, steps: int) -> "Position | None":
         """The position just after so many more steps, or None if that cannot be told.
@@ -55,8 +63,7 @@ class Position:
         """The least and the most batches to a step that fit the counters."""
         length = self.epoch_length()
         if length:
-            batches, steps = length
-            most = batches // max(steps - 1, 1)
+            most = length.batches // max(length.steps - 1, 1)
         elif self.steps:
             most = self.batches // self.steps
         else:
@@ -64,8 +71,8 @@ class Position:
         fitting = [size for size in range(1, most + 1) if self._fits(size, length)]
         return fitting[:1] + fitting[-1:]
 
-    def _fits(self, accumulation: int, length: tuple[int, int] | None) -> bool:
-        if length and ceil(length[0] / accumulation) != length[1]:  # the last batch of an epoch always steps
+    def _fits(self, accumulation: int, length: EpochLength | None) -> bool:
+        if length and ceil(length.batches / accumulation) != length.steps:  # the last batch of an epoch always steps
             return False
         if self.is_last:
             return True
@@ -76,9 +83,9 @@ class Position:
         steps = self.steps + more
         length = self.epoch_length()
         if length is None:
-            return (
-                replace(self, batches=steps * accumulation, steps=steps, is_accumulating=False) if steps > 0 else None
-            )
+            if steps <= 0:
+                return None
+            return replace(self, batches=steps * accumulation, steps=steps, is_accumulating=False)
         epoch_batches, epoch_steps = length
         epochs, steps_before = divmod(steps - 1, epoch_steps)
         if self.epoch + epochs < 0:

@@ -71,7 +71,9 @@ class WholeState:
 
 def _whole_keys(saved: Mapping[str, Any]) -> dict[str, str]:
     """The key in the whole state, for each of Lightning's that has another there."""
-    keys = {_TRAINED_WEIGHTS: MODEL, WEIGHTS: AVERAGE} if _TRAINED_WEIGHTS in saved else {WEIGHTS: MODEL}
+    keys = {WEIGHTS: MODEL}
+    if _TRAINED_WEIGHTS in saved:
+        keys = {_TRAINED_WEIGHTS: MODEL, WEIGHTS: AVERAGE}
     lists = {OPTIMIZERS: OPTIMIZER, _SCHEDULERS: SCHEDULER}
     keys |= {own: whole for own, whole in lists.items() if saved.get(own)}
     return keys | {key: _CUSTOM + key for key in _WHOLE_KEYS if key in saved}

@@ -32,10 +32,12 @@ class Move:
         if not batch or not self._samples:
             return new
         new |= {path: self._old[path] + self._more * batch for path in self._samples}
-        before, after = self._old[self._samples[0]], new[self._samples[0]]
+        before = self._old[self._samples[0]]
+        after = new[self._samples[0]]
         for path in _OPERATIONS:
             if before and path in self._old:
-                new[path] = type(self._old[path])(self._old[path] * after / before)
+                int_or_float = type(self._old[path])
+                new[path] = int_or_float(self._old[path] * after / before)
         return new
 
     def warnings(self) -> list[str]:

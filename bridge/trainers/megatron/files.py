@@ -87,7 +87,8 @@ def is_only_a_run(folder: Location) -> bool:
 
 def is_alone(folder: Location) -> bool:
     """Whether it holds no more than one iteration."""
-    return sum(name == _RELEASE or bool(_ITERATION.fullmatch(name)) for name in folder.folders()) <= 1
+    iterations = [name for name in folder.folders() if name == _RELEASE or _ITERATION.fullmatch(name)]
+    return len(iterations) <= 1
 
 
 def read(files: RunFiles) -> tuple[dict[str, Any], dict[str, Any], Form]:

@@ -116,7 +116,8 @@ class Optimizer:
             raise BridgeError(f"Megatron has one step for all parameters, and these are at {sorted(steps)}.")
         for home, size in zip(self._homes, sizes, strict=True):
             inner = branch(common, home)
-            inner["param_groups"], groups = groups[:size], groups[size:]
+            inner["param_groups"] = groups[:size]
+            groups = groups[size:]
             if _COMMON_STEP in inner.get("state", ()):
                 if not steps:
                     raise BridgeError("Megatron cannot resume without the optimizer's step. Do not leave that out.")
@@ -188,4 +189,6 @@ def _scalar(step: float) -> LazyTensor:
 
 
 def _in_form_of(like: Any, step: float) -> Any:
-    return NumpyTensor(np.full(like.shape, step, like.dtype)) if isinstance(like, LazyTensor) else type(like)(step)
+    if isinstance(like, LazyTensor):
+        return NumpyTensor(np.full(like.shape, step, like.dtype))
+    return type(like)(step)

@@ -11,6 +11,7 @@ from bridge.core.tree import dotted, flatten, is_empty
 from bridge.core.values import Pickled
 from bridge.formats.dcp import OBJECT_KEY
 from bridge.formats.pickles.emit import instance
+from bridge.formats.pickles.inert import Record
 from bridge.formats.pickles.opaque import Unopened
 from bridge.planning.clock import MODEL, OPTIMIZER
 from bridge.trainers.megatron import ARGS, OBJECTS, SCHEDULER, WRAPPER, optimizer
@@ -45,9 +46,10 @@ class WholeState:
         self.notes = _decay_warnings(common.get(_SCHEDULER), where)
         self._optimizer = None
         if in_optimizer or _OPTIMIZER in common:
-            self._optimizer = found = optimizer.Optimizer(in_optimizer, common.get(_OPTIMIZER), self._weights, where)
-            self.tree = {MODEL: self._weights | found.masters(), OPTIMIZER: found.state_dict()}
-            if wrapper := found.wrapper():
+            self._optimizer = optimizer.Optimizer(in_optimizer, common.get(_OPTIMIZER), self._weights, where)
+            self.tree[MODEL] = self._weights | self._optimizer.masters()
+            self.tree[OPTIMIZER] = self._optimizer.state_dict()
+            if wrapper := self._optimizer.wrapper():
                 self.tree[WRAPPER] = wrapper
         self.tree |= {_WHOLE_KEYS.get(key, key): value for key, value in common.items() if key != _OPTIMIZER}
         self._arguments = _fields_of(common.get(ARGS))
@@ -64,7 +66,9 @@ class WholeState:
         sharded = {name: _in_dtype_of(self._weights.get(name), weight) for name, weight in model.items()}
         sharded |= rest.pop(OBJECTS, {})
         if self._optimizer:
-            entries, rest[_OPTIMIZER] = self._optimizer.as_saved(model, rest.pop(OPTIMIZER, {}), rest.pop(WRAPPER, {}))
+            optim = rest.pop(OPTIMIZER, {})
+            wrapper = rest.pop(WRAPPER, {})
+            entries, rest[_OPTIMIZER] = self._optimizer.as_saved(model, optim, wrapper)
             sharded |= entries
         if self._arguments is not None and ARGS in rest:
             rest[ARGS] = instance(_NAMESPACE, **rest[ARGS])
@@ -91,7 +95,7 @@ def _fields_of(arguments: Any) -> dict[str, Any] | None:
     """The attributes of a Namespace, since counters are among them. Those of unknown classes stay unopened."""
     if isinstance(arguments, Pickled) and arguments.name == _NAMESPACE:
         return dict(arguments.state or {})
-    if isinstance(arguments, Unopened) and getattr(arguments.node, "name", None) == _NAMESPACE:
+    if isinstance(arguments, Unopened) and isinstance(arguments.node, Record) and arguments.node.name == _NAMESPACE:
         return {name: arguments.interpret(node) for name, node in arguments.node.fields.items()}
     return None
 

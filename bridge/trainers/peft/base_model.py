@@ -51,7 +51,8 @@ class BaseModel:
         self._entries = entries
         self._keys = loaded.keys if loaded else {}
         named = _as_loaded(entries, loaded) if loaded else entries
-        self._naming = naming = naming_for(named, names)
+        naming = naming_for(named, names)
+        self._naming = naming
         self.weights = {naming.name(key): leaf for key, leaf in named.items() if key.startswith(naming.section)}
         self.ties: list[list[str]] = []
         for keys in loaded.ties if loaded else ():
@@ -64,7 +65,7 @@ class BaseModel:
             self.weights.setdefault(HEAD, self.weights[self.embedding])
             if HEAD not in self._tie_of(self.embedding):
                 self._add_tie([self.embedding, HEAD])
-            if HEAD not in self._tie_of(self.embedding):
+            if HEAD not in self._tie_of(self.embedding):  # the file has a head with other values
                 self.embedding = None
 
     def setting(self, field: str) -> Any:

@@ -82,8 +82,9 @@ class AdapterConfig:
         exact = {f"^{re.escape(module.removeprefix(PREFIX))}": module for module in scales}
         alphas = {pattern: scales[module] * self._divisor(module) for pattern, module in exact.items()}
         others = self.values.get("alpha_pattern") or {}
-        first_to_last = {**alphas, **{pattern: alpha for pattern, alpha in others.items() if pattern not in alphas}}
-        return AdapterConfig({**self.values, "alpha_pattern": first_to_last}, self.where)
+        for pattern, alpha in others.items():  # they come last, since the first pattern that matches wins
+            alphas.setdefault(pattern, alpha)
+        return AdapterConfig({**self.values, "alpha_pattern": alphas}, self.where)
 
     def _divisor(self, module: str) -> float:
         rank = self.rank(module)

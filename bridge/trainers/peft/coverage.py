@@ -38,7 +38,8 @@ def _any_in(module: str, names: list[str]) -> bool:
 
 
 def _is_target(module: str, config: Mapping[str, Any]) -> bool:
-    targets, excluded = config.get("target_modules"), config.get("exclude_modules")
+    targets = config.get("target_modules")
+    excluded = config.get("exclude_modules")
     if excluded and _is_among(module, excluded):
         return False
     if not targets or targets == "all-linear":  # PEFT then goes by the model

@@ -25,6 +25,12 @@ SCALE = "lora_scale"
 ENTRIES = (MODEL, CONFIG, SCALE)
 
 _SAME_SCALE = 1e-6  # a scale may have been a float32 on its way
+_OTHER_FACTOR = {
+    ".lora_A.weight": ".lora_B.weight",
+    ".lora_B.weight": ".lora_A.weight",
+    ".lora_embedding_A": ".lora_embedding_B",
+    ".lora_embedding_B": ".lora_embedding_A",
+}
 
 
 def weights_file(folder: Location) -> str | None:
@@ -84,11 +90,10 @@ def _check_factors(weights: Mapping[str, Any], config: AdapterConfig) -> None:
         return
     problems = Problems()
     for key in weights:
-        for own, other in ("AB", "BA"):
-            for ending in (".lora_{}.weight", ".lora_embedding_{}"):
-                partner = key.removesuffix(ending.format(own)) + ending.format(other)
-                if key.endswith(ending.format(own)) and partner not in weights:
-                    problems.add(partner, "it is left out, and the module's other factor is not.")
+        for ending, other in _OTHER_FACTOR.items():
+            partner = key.removesuffix(ending) + other
+            if key.endswith(ending) and partner not in weights:
+                problems.add(partner, "it is left out, and the module's other factor is not.")
     for module, key in first_factors(weights).items():
         if config.has_other_rank(module, weights[key]):
             problems.add(key, f"it is {weights[key]!r}, and {config.where} gives it the rank {config.rank(module)}.")
@@ -101,7 +106,8 @@ def _with_changed_scales(config: AdapterConfig, scales: Mapping[str, Any], old: 
     problems = Problems()
     for module, value in scales.items():
         scale = float(value.load() if isinstance(value, LazyTensor) else value)
-        stated, before = config.scale(module), old.get(module, math.nan)
+        stated = config.scale(module)
+        before = old.get(module, math.nan)
         if _is_same(scale, stated) or _is_same(scale, before):
             continue
         if _is_same(stated, before):

@@ -45,4 +45,6 @@ def loaded_names(entries: Mapping[str, Any], config: dict[str, Any]) -> LoadedNa
 def _key_of(weight: Weight, entries: Mapping[str, Any]) -> str | None:
     """The key that holds all of a weight, or else the one that `save_pretrained` would give it."""
     keys = [form[0].key for form in weight.forms if len(form) == 1 and form[0].shape == weight.shape]
-    return next((key for key in keys if key in entries), keys[0] if keys else None)
+    if not keys:
+        return None
+    return next((key for key in keys if key in entries), keys[0])

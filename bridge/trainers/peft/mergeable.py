@@ -8,14 +8,14 @@ _UNKNOWN = f"it may change what the adapter does. {_USE_PEFT} If you know that i
 
 _APPLIED = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"}
 _APPLIED |= {"fan_in_fan_out", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "task_type"}
-# What these chose shows in the keys.
+# These choose the modules, and the adapter's keys show which were chosen.
 _SHOWN = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"}
 _SHOWN |= {"modules_to_tie", "target_modules_to_tie"}
 # These describe the run, or count only beside a field that is checked.
-_IDLE = {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout"}
-_IDLE |= {"runtime_config", "merge_weights", "megatron_core", "qalora_group_size", "init_lora_weights"}
-_IDLE |= {"loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"}
-_KNOWN = _APPLIED | _SHOWN | _IDLE
+_IGNORED = {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout"}
+_IGNORED |= {"runtime_config", "merge_weights", "megatron_core", "qalora_group_size", "init_lora_weights"}
+_IGNORED |= {"loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"}
+_KNOWN = _APPLIED | _SHOWN | _IGNORED
 
 _REASONS = {
     "alora_invocation_tokens": "an aLoRA acts only on the tokens after these, so no merged weights equal it.",
@@ -26,7 +26,7 @@ _REASONS = {
     "use_qalora": f"a QALoRA acts on pooled inputs. {_USE_PEFT}",
 }
 # The other initialisations subtract from the base's weights, or quantise them.
-_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def check_mergeable(config: AdapterConfig) -> None:
@@ -40,11 +40,11 @@ def check_mergeable(config: AdapterConfig) -> None:
     for field, value in config.values.items():
         if value and field not in _KNOWN:
             problems.add(field, _REASONS.get(field, _UNKNOWN))
-    start = str(config.values.get("init_lora_weights", True))
-    if start.lower() not in _PLAIN_STARTS:
+    init = str(config.values.get("init_lora_weights", True))
+    if init.lower() not in _PLAIN_INITS:
         problems.add(
             "init_lora_weights",
-            f"with {start}, the adapter belongs to weights that were changed when it was made. If the base has those "
+            f"with {init}, the adapter belongs to weights that were changed when it was made. If the base has those "
             "weights, set this to true. If not, save it with PEFT's path_initial_model_for_weight_conversion.",
         )
     problems.raise_any(f"The adapter of {config.where} cannot be merged.")

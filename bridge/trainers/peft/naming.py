@@ -1,6 +1,7 @@
 """Finds what a checkpoint calls the weights that an adapter names as the loaded model does."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from bridge.core.errors import BridgeError
@@ -43,17 +44,10 @@ def naming_for(keys: Collection[str], names: Collection[str]) -> Naming:
     The weights may lie under a key of the checkpoint. And as in `from_pretrained`, the model or the file may have one
     more level than the other, such as GPT-2's `transformer`.
     """
-    usual = ["", f"{MODEL}."]
-    tops = sorted({_top(key) for key in keys} - {*usual})
-    deeper = sorted({_top(key) + _top(key.removeprefix(_top(key))) for key in keys} - {*usual, *tops})
-    shortened = [((_HEAD, _HEAD), (top, "")) for top in sorted({_top(name) for name in names} - {"", _HEAD})]
-    by_preference = [
-        *([Naming(section)] for section in usual),
-        [Naming(section) for section in (*tops, *deeper)],
-        *([Naming(section, renames)] for renames in (*_ON_LOADING, *shortened) for section in usual),
-        [Naming(section, renames) for renames in shortened for section in tops],
-    ]
-    found = {naming: sum(naming.key(name) in keys for name in names) for level in by_preference for naming in level}
+    by_preference = list(_candidates(keys, names))
+    found = {}
+    for naming in chain.from_iterable(by_preference):
+        found[naming] = sum(naming.key(name) in keys for name in names)
     most = max(found.values())
     levels = ([naming for naming in level if found[naming] == most] for level in by_preference)
     best = next(filter(None, levels))
@@ -61,6 +55,23 @@ def naming_for(keys: Collection[str], names: Collection[str]) -> Naming:
         places = listed([naming.section.rstrip(".") for naming in best])
         raise BridgeError(f"The base has the adapter's weights in several places: {places}. Save one of them alone.")
     return best[0]
+
+
+def _candidates(keys: Collection[str], names: Collection[str]) -> Iterator[list[Naming]]:
+    """The namings to try, the plainest first. Those in one list are as plain as each other."""
+    usual = ["", f"{MODEL}."]
+    tops = sorted(set(map(_top, keys)) - {*usual})
+    deeper = sorted(set(map(_top_two, keys)) - {*usual, *tops})
+    extra_levels = sorted(set(map(_top, names)) - {"", _HEAD})
+    shortened = [((_HEAD, _HEAD), (level, "")) for level in extra_levels]  # the head lies outside that level
+
+    for section in usual:
+        yield [Naming(section)]
+    yield [Naming(section) for section in (*tops, *deeper)]
+    for renames in (*_ON_LOADING, *shortened):
+        for section in usual:
+            yield [Naming(section, renames)]
+    yield [Naming(section, renames) for renames in shortened for section in tops]
 
 
 def _renamed(name: str, renames: _Renames) -> str:
@@ -71,3 +82,8 @@ def _top(name: str) -> str:
     """The first step of a name with its dot, or nothing if there is only one."""
     top, dot, _ = name.partition(".")
     return top + dot if dot else ""
+
+
+def _top_two(name: str) -> str:
+    top = _top(name)
+    return top + _top(name.removeprefix(top))

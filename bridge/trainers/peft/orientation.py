@@ -39,7 +39,8 @@ class Orientations:
         if self._model_type in _CONV1D_MODELS:
             return name.endswith(_CONV1D_WEIGHTS)
         if len(self._evidence) == 1:
-            return True in self._evidence
+            (answer,) = self._evidence
+            return answer
         if not self._evidence and (self._model_type or not name.endswith(_CONV1D_WEIGHTS)):
             return False
         raise BridgeError(

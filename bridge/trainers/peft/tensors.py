@@ -37,7 +37,8 @@ class LowRankSum(Derived):
         self.scale = scale
         self._rank, columns = right.shape
         affordable = _MOST_TERMS // (_TILE_ROWS * self._rank) // _VECTOR * _VECTOR
-        self._tile = _TILE_ROWS, max(min(affordable, columns, _MOST_TILE_COLUMNS), 1)
+        tile_columns = min(affordable, columns, _MOST_TILE_COLUMNS)
+        self._tile = _TILE_ROWS, max(tile_columns, 1)
 
     def steps(self, box: Box) -> Iterator[Box]:
         """The parts of `box` in bands of whole tiles, which are tall enough to be worth reading `right` for."""
@@ -112,7 +113,8 @@ class Rescaled(Derived):
             if self._norms is None:
                 squares = np.zeros(self.shape[1 - self.axis])
                 for piece in matrix.pieces(matrix.box):
-                    squares[piece.slices[1 - self.axis]] += np.square(matrix.load(piece), dtype=float).sum(self.axis)
+                    vectors = piece.slices[1 - self.axis]
+                    squares[vectors] += np.square(matrix.load(piece), dtype=float).sum(self.axis)
                 self._norms = np.sqrt(squares).astype(self.dtype)
             return self._norms
 
@@ -141,4 +143,5 @@ class WithRows(Derived):
         matrix, rows = (array.astype(self.dtype, copy=False) for array in arrays)
         places = self._places[box.slices[0]]
         first = self.input_boxes(box)[1].start[0]
-        return xp.where(places[:, None] >= 0, xp.take(rows, places - first, axis=0, mode="clip"), matrix)
+        is_replaced = places[:, None] >= 0
+        return xp.where(is_replaced, xp.take(rows, places - first, axis=0, mode="clip"), matrix)

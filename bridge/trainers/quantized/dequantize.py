@@ -94,7 +94,7 @@ class _Restorer:
                 elif fp8.is_fp8(leaf) and not name.endswith(_ZERO_POINT):
                     self._restore_fp8(name, leaf)
                 elif isinstance(leaf, Refused):  # it stays an error if it is selected, and its scale is no orphan
-                    self.used.update(filter(self._entries.__contains__, fp8.scale_names(name)))
+                    self.used.update(scale for scale in fp8.scale_names(name) if scale in self._entries)
 
     def runtime_scales(self) -> list[str]:
         """The entries that say how to round activations, which a model that is not quantised has no use for."""

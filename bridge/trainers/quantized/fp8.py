@@ -64,12 +64,13 @@ def _grid(name: str, shape: Shape, scale: LazyTensor, scheme: Scheme) -> Shape:
 
 def _blocks(name: str, shape: Shape, grid: Shape, scheme: Scheme) -> set[Shape]:
     """The shapes of blocks that cut `shape` into `grid`. The grid alone does not show it, since blocks are partial."""
+    # Without blocks, an axis has a scale for each position, or one for all.
     by_channel = tuple(1 if count == length else max(length, 1) for length, count in zip(shape, grid, strict=True))
     candidates = [by_channel]
     if len(shape) >= 2:
         candidates += [(*by_channel[:-2], min(rows, shape[-2]), min(cols, shape[-1])) for rows, cols in scheme.blocks]
     fitting = {block for block in candidates if all(block) and tuple(map(ceil_div, shape, block)) == grid}
-    is_fused_pair = name.endswith("gate_up_proj") and grid[1:] == (2, 1) and grid[0] == shape[0] and shape[1] % 2 == 0
-    if is_fused_pair and scheme == Scheme("fp8"):
+    has_two_halves = grid[1:] == (2, 1) and grid[0] == shape[0] and shape[1] % 2 == 0
+    if name.endswith("gate_up_proj") and has_two_halves and scheme == Scheme("fp8"):
         return {(1, shape[1] // 2, shape[2])}  # with no blocks, each of the two layers has one scale
     return fitting
