@@ -74,7 +74,7 @@ def find_tag(files: RunFiles) -> Tag:
         return Tag(files)
     # A run that resumes from a universal checkpoint goes on to write `latest`, so that one is never the older.
     pointer = LATEST if (folder / LATEST).is_file() else LATEST_UNIVERSAL
-    name = files.content(pointer).decode().strip()
+    name = files.content(pointer).decode(errors="replace").strip()
     if name in ("", ".", "..") or re.search(r"[/\\\0\n]", name):
         raise Damaged(folder / pointer, f"it holds {name[:100]!r}, which is no name of a folder beside it")
     if not (folder / name).is_folder():

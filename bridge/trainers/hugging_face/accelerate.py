@@ -162,14 +162,24 @@ def _add_model_and_optimizer(state: SavedState, param_names: Sequence[str]) -> N
 def _check_is_finished(state: SavedState) -> None:
     """accelerate writes the weights, then the optimizer, then the scheduler, and later the random states."""
     if RANDOM_STATES in state.tree:
+        if _is_scheduled(state.tree.get(OPTIMIZER)) and not _may_have_scheduler(state):
+            state.notes.append(
+                f"{state.location} has no scheduler.bin, though its optimizer had a scheduler. Either the file is "
+                "lost, or accelerate was not given that scheduler."
+            )
         return
-    if "scheduler" not in state.tree and _is_scheduled(state.tree[OPTIMIZER]):
+    if "scheduler" not in state.tree and _is_scheduled(state.tree.get(OPTIMIZER)):
         raise Unfinished(state.location, "its scheduler and its random states are missing")
     state.notes.append(f"{state.location} has no random states, which accelerate saves last. It may lack other files.")
 
 
-def _is_scheduled(optimizer: Mapping[str, Any]) -> bool:
-    return any("initial_lr" in group for group in optimizer["param_groups"])
+def _is_scheduled(optimizer: object) -> bool:
+    return isinstance(optimizer, Mapping) and any("initial_lr" in group for group in optimizer["param_groups"])
+
+
+def _may_have_scheduler(state: SavedState) -> bool:
+    """In its own file, in DeepSpeed's, or as a custom checkpoint."""
+    return "scheduler" in state.tree or bool(pace.schedulers_in(state.tree))
 
 
 def _note_doubtful_counts(state: SavedState) -> None:

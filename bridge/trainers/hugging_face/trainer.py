@@ -6,6 +6,7 @@ from typing import Any
 
 from bridge.core.errors import BridgeError, Damaged, Unfinished
 from bridge.core.tree import KeyPath, branch
+from bridge.formats.pretrained import ADAPTER_CONFIG
 from bridge.optimizers import schedulers
 from bridge.planning.clock import OPTIMIZER
 from bridge.storage.store import Location
@@ -156,7 +157,14 @@ def _add_unsharded(state: SavedState) -> Naming:
     if steps:
         latest = max(steps, key=lambda name: (len(name), name))
         raise BridgeError(f"{state.location} holds the steps of a run. Name one, such as {state.location / latest}.")
-    raise Unfinished(state.location, f"{weights.SAFETENSORS} is missing")
+    raise Unfinished(state.location, f"{_lost_weights(state)} is missing")
+
+
+def _lost_weights(state: SavedState) -> str:
+    """The file that would have led to the weights."""
+    if ADAPTER_CONFIG in state.names:
+        return WEIGHT_FILES[0]
+    return weights.lost_file(state.names)
 
 
 def _add_random_states(state: SavedState) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from bridge.core.errors import BridgeError, Damaged, StoreFailure
+from bridge.core.errors import BridgeError, Damaged, if_readable
 from bridge.core.scalars import number
 from bridge.core.tensor import LazyTensor
 from bridge.core.tree import KeyPath
@@ -34,22 +34,27 @@ def add_trainer_state(state: SavedState) -> None:
 
 def add_arguments(state: SavedState) -> None:
     """Add the pickled TrainingArguments as bytes. The Trainer does not read them when it resumes."""
-    if ARGUMENTS_FILE in state.names:
-        state.add({ARGUMENTS: state.files.content(ARGUMENTS_FILE)}, _arguments_layout)
+    if ARGUMENTS_FILE not in state.names:
+        return
+    state.add({ARGUMENTS: state.files.content(ARGUMENTS_FILE)}, _arguments_layout)
+    if _arguments(state) is None:
+        state.notes.append(f"{state.location / ARGUMENTS_FILE} cannot be read. Its bytes are carried as they are.")
 
 
 def processes_of(state: SavedState) -> int:
     """How many processes the arguments were made for, or 0 if they do not show it."""
-    try:
-        arguments = RunFiles(state.location).tree(ARGUMENTS_FILE)
-    except StoreFailure:
-        raise
-    except BridgeError:
-        return 0
+    arguments = _arguments(state)
     node = arguments.node if isinstance(arguments, Unopened) else None
     for attribute in ("distributed_state", "num_processes"):
         node = node.fields.get(attribute) if isinstance(node, Record) else None
     return node if isinstance(node, int) else 0
+
+
+def _arguments(state: SavedState) -> Any:
+    """What the arguments' file holds, or None if it is missing or damaged."""
+    with if_readable():
+        return RunFiles(state.location).tree(ARGUMENTS_FILE)
+    return None
 
 
 def is_trainers(tree: Any) -> bool:

@@ -1,5 +1,6 @@
 """A run's weights: in one file, in shards with an index, or as FSDP saves them."""
 
+import fnmatch
 import re
 from collections.abc import Collection, Mapping
 from functools import cache, partial
@@ -42,6 +43,15 @@ def fsdp_weights(state: SavedState) -> str | None:
     if FSDP_FILE in state.names and FSDP_FOLDER in state.names:
         raise BridgeError(f"{state.location} has both {FSDP_FILE} and {FSDP_FOLDER}. Move away the older of the two.")
     return state.first_of(FSDP_FILE, FSDP_FOLDER)
+
+
+def lost_file(names: Collection[str]) -> str:
+    """What a folder with these names and with none of `PLAIN` lacks: its shards' index, or else its one file."""
+    for whole in (SAFETENSORS, TORCH):
+        stem, suffix = whole.split(".")
+        if fnmatch.filter(names, f"{stem}-*-of-*.{suffix}"):
+            return f"{whole}.index.json"
+    return SAFETENSORS
 
 
 def read_weights(state: SavedState, name: str) -> dict[str, Any]:

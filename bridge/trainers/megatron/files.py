@@ -175,7 +175,12 @@ def _config(files: RunFiles, step: str) -> bytes:
     if not (folder / _CONFIG).is_file():
         raise Unfinished(folder, f"{_CONFIG} is missing, so the save did not finish, or its format is not {_BACKEND}")
     name = posixpath.join(step, _CONFIG)
-    backend = files.json(name).get("sharded_backend")
+    config = files.json(name)
+    backend = config.get("sharded_backend") if isinstance(config, dict) else None
+    if not isinstance(backend, str):
+        raise Damaged(folder / _CONFIG, "it names no sharded_backend")
     if backend != _BACKEND:
-        raise BridgeError(f"{folder} is in Megatron's format {backend}. Save it with --ckpt-format {_BACKEND}.")
+        raise BridgeError(
+            f"{folder} is in Megatron's format {backend}, by its {_CONFIG}. Save it with --ckpt-format {_BACKEND}."
+        )
     return files.content(name)

@@ -3,8 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from bridge.core.errors import BridgeError
 from bridge.core.tensor import LazyTensor
-from bridge.formats.companions import sections
+from bridge.formats.companions import CONFIG, sections
 from bridge.trainers.peft.loaded_names import LoadedNames
 from bridge.trainers.peft.naming import naming_for
 
@@ -112,7 +113,9 @@ class BaseModel:
         return next((names for names in self.ties if name in names), [])
 
     def _embedding(self) -> str | None:
-        kinds = self.config.get("architectures") or ()
+        kinds = self.config.get("architectures") or []
+        if not isinstance(kinds, list) or not all(isinstance(kind, str) for kind in kinds):
+            raise BridgeError(f"The base's {CONFIG} has {kinds!r:.60} for its architectures. Make it a list of names.")
         if self.config.get("is_encoder_decoder") or not all(kind.endswith(_LANGUAGE_MODELS) for kind in kinds):
             return None
         names = [_OPT_EMBEDDING] if self.config.get("model_type") == "opt" else _EMBEDDINGS

@@ -142,8 +142,8 @@ def _with_vocabulary(
 ) -> tuple[Companions, list[str]]:
     """The config and tokenizer for the merged embeddings. If those were resized, the tokenizer is the adapter's."""
     tokenizer = tuple(file for file in pretrained.companions_in(adapter) if pretrained.is_tokenizer(file.name))
-    lengths = {weight.shape[0] for name, weight in weights.items() if base.has_vocabulary_rows(name)}
-    lengths.discard(base.setting(_VOCABULARY))
+    rows = [weight.shape[0] for name, weight in weights.items() if base.has_vocabulary_rows(name)]
+    lengths = [length for length in rows if length != base.setting(_VOCABULARY)]
     if not lengths:
         own = {file.name: file.open().crc() for file in companions if pretrained.is_tokenizer(file.name)}
         other = [file.name for file in tokenizer if file.open().crc() != own.get(file.name)]

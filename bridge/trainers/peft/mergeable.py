@@ -1,5 +1,7 @@
 """Refuses each adapter that is more than a sum with the base's weights, by the field of its config that says so."""
 
+import re
+
 from bridge.core.errors import BridgeError, Problems
 from bridge.trainers.peft.config import AdapterConfig
 
@@ -29,6 +31,43 @@ _REASONS = {
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
+def _is_list_of(kind: type, value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
+
+
+def _are_names(value: object) -> bool:
+    return _is_list_of(str, value)
+
+
+def _is_pattern_or_names(value: object) -> bool:
+    if not isinstance(value, str):
+        return _are_names(value)
+    try:
+        re.compile(value)
+    except re.error:
+        return False
+    return True
+
+
+def _are_layers(value: object) -> bool:
+    return isinstance(value, int) or _is_list_of(int, value)
+
+
+def _are_tokens(value: object) -> bool:
+    lists = value.values() if isinstance(value, dict) else [value]
+    return all(_is_list_of(int, indices) for indices in lists)
+
+
+# The fields that merging looks into, each with a test of its value, and that test in words.
+_TYPES = {
+    "target_modules": (_is_pattern_or_names, "a regular expression or a list of names"),
+    "exclude_modules": (_is_pattern_or_names, "a regular expression or a list of names"),
+    "modules_to_save": (_are_names, "a list of names"),
+    "layers_to_transform": (_are_layers, "a number or a list of numbers"),
+    "trainable_token_indices": (_are_tokens, "a list of numbers, or such a list for each module"),
+}
+
+
 def check_mergeable(config: AdapterConfig) -> None:
     """Raise unless every field that is set is one whose effect is known, and is applied."""
     if not config.is_lora:
@@ -40,6 +79,10 @@ def check_mergeable(config: AdapterConfig) -> None:
     for field, value in config.values.items():
         if value and field not in _KNOWN:
             problems.add(field, _REASONS.get(field, _UNKNOWN))
+    for field, (is_valid, expected) in _TYPES.items():
+        value = config.values.get(field)
+        if value and not is_valid(value):
+            problems.add(field, f"it is {value!r:.60}, and must be {expected}.")
     init = str(config.values.get("init_lora_weights", True))
     if init.lower() not in _PLAIN_INITS:
         problems.add(

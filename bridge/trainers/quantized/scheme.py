@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, parsing
 from bridge.core.remedies import option
-from bridge.formats.companions import QUANTIZATION_FIELDS, QUANTIZATION_FILES, Companions, json_object, sections
+from bridge.formats.companions import CONFIG, QUANTIZATION_FIELDS, QUANTIZATION_FILES, Companions, json_object, sections
 
 FBGEMM = "fbgemm_fp8"
 SUPPORTED = "Only FP8, and MXFP4 as gpt-oss stores it, can be dequantized"
@@ -30,34 +30,38 @@ class Scheme:
     blocks: tuple[BlockSize, ...] = ()
 
 
-class _Unsupported(Exception):
+class _Unsupported(BridgeError):
     """Its argument says what the weights are quantised with."""
 
 
 def scheme_of(companions: Companions, where: object) -> Scheme:
     """The scheme that these files describe. Raises for one whose weights cannot be restored."""
-    settings = _settings(companions)
+    name, settings = _settings(companions)
     if not settings:
         return Scheme()
+    file = f"The {name} of {where}"
     try:
-        method = _method(settings)
-        blocks = [_checked(block, where) for block in _blocks(method, settings) if block is not None]
+        with parsing(file):
+            method = _method(settings)
+            blocks = [_checked(block, file) for block in _blocks(method, settings) if block is not None]
     except _Unsupported as kind:
         raise BridgeError(
-            f"{where} is quantised with {kind}. {SUPPORTED}. Dequantize it with the library that made it, or leave out "
-            f"{option('dequantize')} to move its tensors as they are stored."
+            f"{where} is quantised with {kind}. {SUPPORTED}. Dequantize it with the library that its {name} names, or "
+            f"leave out {option('dequantize')} to move its tensors as they are stored."
         ) from None
     return Scheme(method, tuple(dict.fromkeys(blocks)))
 
 
-def _settings(companions: Companions) -> Mapping[str, Any]:
+def _settings(companions: Companions) -> tuple[str, Any]:
+    """The name of the file that describes the quantisation, and what it says. That is empty if none does."""
     for section in sections(json_object(companions)):
         for field in QUANTIZATION_FIELDS:
             if section.get(field):
-                return section[field]
-    files = (json_object(companions, name) for name in QUANTIZATION_FILES)
-    settings = next(filter(None, files), {})
-    return settings.get("quantization", settings)
+                return CONFIG, section[field]
+    for name in QUANTIZATION_FILES:
+        if settings := json_object(companions, name):
+            return name, settings.get("quantization", settings)
+    return CONFIG, {}
 
 
 def _method(settings: Mapping[str, Any]) -> str:
@@ -120,8 +124,8 @@ def _modelopt_block(settings: Mapping[str, Any]) -> Any:
     return _MODELOPT_BLOCKS[algorithm.upper()]
 
 
-def _checked(block: Any, where: object) -> BlockSize:
+def _checked(block: Any, file: str) -> BlockSize:
     is_pair = isinstance(block, list | tuple) and len(block) == 2
     if not is_pair or not all(type(size) is int and size > 0 for size in block):
-        raise BridgeError(f"The config of {where} gives {block!r} as the size of a block, and not two lengths.")
+        raise BridgeError(f"{file} gives {block!r} as the size of a block, and not two lengths.")
     return block[0], block[1]
