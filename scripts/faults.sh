@@ -4,5 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
 STATEBRIDGE_LONG=1 .venv/bin/pytest --quiet --numprocesses 2 --timeout 0 "$@" \
-  tests/core/test_{boxes,engines}.py tests/formats/test_{damage,side_files}.py \
+  tests/core/test_{boxes,engines}.py tests/formats/test_{damage,side_files}.py tests/trainers/test_damaged_folders.py \
   tests/pipeline/test_{convert,overwrite,staging,in_place,resume}.py tests/rules/test_layouts.py tests/cli/test_batch.py
