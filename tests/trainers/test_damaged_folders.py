@@ -297,7 +297,7 @@ def trials(folder, chance):
 
 # Files that a sound folder may lack, and that no other tells of. The random states are those of the last of 3 ranks.
 OPTIONAL = ("bridge.json", "training_args.bin", "scaler.pt", "custom_checkpoint_0.pkl", "random_states_2.pkl")
-ENTRY_LINE = r"\n  .+?: "  # in a list of problems
+ENTRY_LINE = r"^[^/\s]\S*: |\n  .+?: "  # alone, or in a list of problems
 ONLY_A_FOLDER = "not a checkpoint|Name one of them"
 
 
@@ -416,7 +416,11 @@ def test_a_setting_of_another_type_is_refused_with_its_file(name, file, change, 
 
 @pytest.mark.parametrize(
     ("name", "file", "content"),
-    [("accelerate-fsdp", "scheduler.bin", None), ("trainer-lora", "training_args.bin", b"")],
+    [
+        ("accelerate-fsdp", "scheduler.bin", None),
+        ("trainer-lora", "training_args.bin", b""),
+        ("adapter", "adapter_config.json", None),
+    ],
 )
 def test_a_file_that_a_run_can_do_without_is_warned_of(name, file, content, tmp_path):
     source = SAMPLES[name](tmp_path).source

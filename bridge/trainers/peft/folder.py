@@ -50,7 +50,7 @@ def read_adapter(files: RunFiles, name: str | None = None) -> dict[str, Any]:
     """
     name = name or weights_file(files.location)
     if name is None:
-        raise Unfinished(files.location, f"{WEIGHT_FILES[0]} is missing")
+        raise Unfinished(files.location, f"{' or '.join(WEIGHT_FILES)} is missing")
     weights = files.tree(name)
     if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
         raise BridgeError(f"{files.location / name} holds no state dict. Save the adapter with save_pretrained.")

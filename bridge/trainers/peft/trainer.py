@@ -84,6 +84,8 @@ def _layout(tree: Mapping[str, Any], like: Mapping[str, Any]) -> dict[str, Part]
 
 def _scale_warning(weights: Checkpoint) -> list[str]:
     file = weights.folder / CONFIG_FILE
+    if weights.location.is_folder() and not file.is_file():
+        return [f"{weights.location} has an adapter's weights and no {CONFIG_FILE}, which holds their scale."]
     scales: dict[str, Any] = {}
     with if_readable(OSError):  # the weights can be read without it
         config = AdapterConfig(read_json(file.open()), file)
