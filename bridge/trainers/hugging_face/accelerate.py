@@ -81,7 +81,9 @@ class Accelerate(Trainer):
         """DeepSpeed's count, or else what the scheduler and the user's own counters show."""
         if not _is_own(tree):
             return None
-        return pace.shown_steps(tree) if zero.engines_steps(tree) is None else engine.steps_in(tree)
+        if zero.engines_steps(tree) is not None:
+            return engine.steps_in(tree)
+        return pace.shown_steps(tree)
 
     def counters_at(self, tree: Any, step: int, count: int) -> Mapping[KeyPath, Any]:
         """The user's own counters that stood at the optimizer's step, or ahead of it by steps that were skipped.
@@ -90,7 +92,9 @@ class Accelerate(Trainer):
         """
         in_step = pace.steps_tried(tree, step)
         moved = {path: value + count - step for path, value in pace.users_counters(tree).items() if value in in_step}
-        return moved if zero.engines_steps(tree) is None else {**moved, **engine.counters_at(tree, step, count)}
+        if zero.engines_steps(tree) is not None:
+            moved.update(engine.counters_at(tree, step, count))
+        return moved
 
     def warnings_at(self, tree: Any, step: int, count: int) -> Sequence[str]:
         """Of the schedulers that cannot be moved."""
@@ -158,14 +162,24 @@ def _add_model_and_optimizer(state: SavedState, param_names: Sequence[str]) -> N
 def _check_is_finished(state: SavedState) -> None:
     """accelerate writes the weights, then the optimizer, then the scheduler, and later the random states."""
     if RANDOM_STATES in state.tree:
+        if _is_scheduled(state.tree.get(OPTIMIZER)) and not _may_have_scheduler(state):
+            state.notes.append(
+                f"{state.location} has no scheduler.bin, though its optimizer had a scheduler. Either the file is "
+                "lost, or accelerate was not given that scheduler."
+            )
         return
-    if "scheduler" not in state.tree and _is_scheduled(state.tree[OPTIMIZER]):
+    if "scheduler" not in state.tree and _is_scheduled(state.tree.get(OPTIMIZER)):
         raise Unfinished(state.location, "its scheduler and its random states are missing")
     state.notes.append(f"{state.location} has no random states, which accelerate saves last. It may lack other files.")
 
 
-def _is_scheduled(optimizer: Mapping[str, Any]) -> bool:
-    return any("initial_lr" in group for group in optimizer["param_groups"])
+def _is_scheduled(optimizer: object) -> bool:
+    return isinstance(optimizer, Mapping) and any("initial_lr" in group for group in optimizer["param_groups"])
+
+
+def _may_have_scheduler(state: SavedState) -> bool:
+    """In its own file, in DeepSpeed's, or as a custom checkpoint."""
+    return "scheduler" in state.tree or bool(pace.schedulers_in(state.tree))
 
 
 def _note_doubtful_counts(state: SavedState) -> None:
