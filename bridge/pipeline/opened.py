@@ -13,7 +13,7 @@ from bridge.core.errors import BridgeError, InvalidType
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import counted, listed
 from bridge.core.tree import children, dotted, flatten, rebuild
-from bridge.core.values import built
+from bridge.core.values import built, raise_faults
 from bridge.formats.checkpoint import Checkpoint
 from bridge.pipeline.reading import Reading
 from bridge.storage.urls import redacted
@@ -197,5 +197,6 @@ def lazy_state(opening: Opening) -> LazyState:
 
     tree = opening.checkpoint.tree
     if not isinstance(tree, Mapping):
+        raise_faults(tree)
         raise InvalidType(f"{opening.label} holds one value, and no dict. Load it with to_torch or to_jax.")
     return view(tree, is_root=True)

@@ -307,3 +307,9 @@ def test_other_files_are_not_taken_for_lightnings(tmp_path):
     fabric = shutil.copytree(SHARDED, tmp_path / "fabric")
     torch.save({"step": 3}, fabric / "meta.pt")
     assert set(whole(fabric)) == {"state_dict", "optimizer_0"}
+
+
+def test_a_torch_file_with_an_object_that_was_carried_unopened_opens_again(tmp_path):
+    whole = bridge.open(OBJECTS, whole=True)
+    bridge.convert(whole, tmp_path / "out.pt")
+    assert bridge.verify(whole, tmp_path / "out.pt").ok

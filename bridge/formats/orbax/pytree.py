@@ -228,12 +228,13 @@ def _random_keys(folder: CheckpointFolder) -> dict[str, Role]:
     if listing not in folder:
         return {}
     roles = {}
-    for entry in read_json(folder[listing])["array_metadatas"]:
-        array = entry["array_metadata"]
-        name = array["param_name"]
-        extension = array.get("ext_metadata") or {}
-        if extension.get("random_key_impl"):
-            roles[name] = Role.prng_key(str(extension["random_key_impl"]))
+    with parsing(folder.location / listing):
+        for entry in read_json(folder[listing])["array_metadatas"]:
+            array = entry["array_metadata"]
+            name = array["param_name"]
+            extension = array.get("ext_metadata") or {}
+            if extension.get("random_key_impl"):
+                roles[name] = Role.prng_key(str(extension["random_key_impl"]))
     return roles
 
 

@@ -135,6 +135,8 @@ def _read_step(folder: CheckpointFolder) -> Checkpoint:
         listed = metadata.get("item_handlers") or {}
     if isinstance(listed, str):
         return _read_lone_item(folder, listed, metadata)
+    if not isinstance(listed, dict):
+        raise Damaged(location / STEP, "its item_handlers are neither a name nor an object")
     if ocdbt.MANIFEST in folder:  # then it is a pytree
         raise Damaged(location, f"{TREE} is missing")
     manifest = folder.manifest()

@@ -117,6 +117,8 @@ def _assembled(key: str, parts: Sequence[tuple[Shape, Any]]) -> LazyTensor | Ref
         return refused
     if len({(tensor.dtype, len(tensor.shape)) for tensor in tensors}) > 1:
         return Refused("has different dtypes or axes on different ranks")
+    if any(len(start) != len(tensor.shape) for start, tensor in parts):
+        return Refused("has saved_offsets that do not fit its axes")
     copies: dict[Box, list[LazyTensor]] = {}
     for start, tensor in parts:
         copies.setdefault(Box.at(start, tensor.shape), []).append(tensor)

@@ -9,7 +9,7 @@ from bridge.core.errors import BridgeError, InvalidValue, parsing
 from bridge.core.sharding import MeshSpec, Sharding
 from bridge.core.tensor import Assembled, LazyTensor
 from bridge.core.tree import dotted, flatten, nest, walk
-from bridge.core.values import Faulty, Refused, entry_or_fault, raise_faults
+from bridge.core.values import Faulty, Opaque, Refused, entry_or_fault, raise_faults
 from bridge.core.views import Sliced
 from bridge.formats import side_files
 from bridge.formats.checkpoint import Checkpoint
@@ -36,7 +36,7 @@ def read_file(file: Location) -> Checkpoint:
     stored = stored_tensors(tree)
     restored = restore(manifest, tree, stored)
     if manifest.tree:
-        changed = _names(tree) ^ _names(restored)
+        changed = _names_that_differ(tree, restored)
         if changed:
             raise manifest.mismatch(f"only one of them has {min(changed)}")
     notes = []
@@ -79,8 +79,15 @@ def _archive_at(location: Location, workspaces: Workspaces) -> archive.Archive |
     return entry_or_fault(archive.read, file, workspaces) if archive.is_archive(file) else None
 
 
-def _names(tree: Any) -> set[str]:
-    return set(map(dotted, flatten(tree)))
+def _names_that_differ(tree: Any, restored: Any) -> set[str]:
+    """An object that was carried unopened may be opened on reading, as Lightning's AttributeDict is."""
+    leaves = flatten(restored)
+    unopened = {path for path, leaf in leaves.items() if isinstance(leaf, Opaque)}
+    names = set()
+    for path in flatten(tree):
+        holders = (path[:depth] for depth in range(len(path)) if path[:depth] in unopened)
+        names.add(dotted(next(holders, path) if unopened else path))
+    return names ^ set(map(dotted, leaves))
 
 
 def _numbers(name: str) -> list[int]:
