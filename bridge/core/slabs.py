@@ -67,8 +67,11 @@ def _bands(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Block], bud
 
 
 def _whole_layers(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Block], budget: Budget) -> list[Slab]:
-    """Slabs of whole layers. None, unless several layers share one."""
+    """Slabs of whole layers. None, unless several layers share one, and each fits in memory."""
     slabs = _slabs(stack, cuts, blocks, stacks.slab_shape(stack, cuts[0].window.shape, budget))
+    room = max(budget.slab_bytes, budget.block_bytes)
+    if any(slab.block.nbytes > room for slab in slabs):  # a single layer may exceed it, as the query of a fused QKV may
+        return []
     layers = {cut.window for cut in cuts}
     return slabs if len(slabs) < len(layers) else []
 

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import bridge
 from bridge.core.budget import Budget
+from bridge.core.slabs import SlabReader
 from bridge.storage import local
 from tests.support import stock
 from tests.support.messages import refusal
@@ -134,6 +135,17 @@ def test_experts_within_layers_with_a_cast_and_unequal_parts(tmp_path, monkeypat
         for n, x, (part, columns) in itertools.product(range(3), range(5), (("a", slice(2)), ("b", slice(2, 7))))
     }
     stock.assert_same_tensors(torch.load(tmp_path / "out.pt"), expected)
+
+
+def test_an_unequal_part_that_exceeds_the_memory_is_in_no_slab(tmp_path, monkeypatch):
+    """The key and the value would share a slab, and one for the query would wait for room for ever."""
+    monkeypatch.setattr(SlabReader, "holding", lambda self, slab: pytest.fail(f"{slab.block.nbytes} bytes are held"))
+    qkv = stock.noise((768, 512)).numpy()
+    save_file({"qkv": qkv}, tmp_path / "in.safetensors")
+    rule = bridge.Rule("qkv", "{p}", "(p d) e -> e (p d)", {"d": 64, "p": {"query": 8, "key": 2, "value": 2}})
+    bridge.convert(tmp_path / "in.safetensors", tmp_path / "out.npz", rules=rule, max_memory="1MiB")
+    with np.load(tmp_path / "out.npz") as result:
+        stock.assert_same_tensors(dict(result), {"query": qkv[:512].T, "key": qkv[512:640].T, "value": qkv[640:].T})
 
 
 def test_damage_in_a_slab_is_found(tmp_path):
