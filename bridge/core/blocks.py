@@ -89,7 +89,7 @@ def fewest_runs(tensor: LazyTensor, budget: Budget) -> Shape:
     """The block shape for a destination in C order. If the source is not, one of the two is touched in many runs."""
     c_order = tuple(range(len(tensor.shape)))
     banded = banded_block(tensor, budget)
-    if banded and _runs_per_element(tensor.shape, banded, c_order) * _SHORTEST_RUN_BYTES <= tensor.dtype.itemsize:
+    if banded and _has_long_runs(tensor, banded, c_order):
         return banded
     if _is_one_block(tensor, budget):
         return tensor.shape
@@ -102,6 +102,11 @@ def fewest_runs(tensor: LazyTensor, budget: Budget) -> Shape:
 
     candidates = [_cut_in_order(tensor, budget, order) for order in orders]
     return min(candidates, key=cost)
+
+
+def _has_long_runs(tensor: LazyTensor, block: Shape, order: Sequence[int]) -> bool:
+    runs_per_byte = _runs_per_element(tensor.shape, block, order) / tensor.dtype.itemsize
+    return runs_per_byte <= 1 / _SHORTEST_RUN_BYTES
 
 
 def _is_one_block(tensor: LazyTensor, budget: Budget) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from bridge.core.box import Box, Shape
+from bridge.core.box import Box, Shape, ceil_div
 from bridge.core.copy import copy_into
 from bridge.core.errors import BridgeError
 from bridge.core.sharding import Holders
@@ -103,7 +103,7 @@ def _tile_length(length: int, starts: Sequence[int]) -> int:
     if common * len(edges) * _MOST_TILES_PER_SHARD >= length:
         return common
     # Shards such as 2, 1, 2, 1 fit no regular grid but a very fine one, which is not worth having.
-    return -(-length // len(edges))
+    return ceil_div(length, len(edges))
 
 
 def stage_length(sources: Sequence[LazyTensor], axis: int) -> int | None:

@@ -110,12 +110,12 @@ def parsing(file: object, undecodable: tuple[type[Exception], ...] = ()) -> Iter
     except (BridgeError, MemoryError):
         raise
     except damage as error:
-        raise Damaged(file, _described(error)) from error
+        raise Damaged(file, described(error)) from error
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             raise BridgeError(f"{error.filename or file} cannot be read: {error.strerror.lower()}.") from error
         raise BridgeError(
-            f"{file} is not laid out as statebridge expects ({_described(error)}). If the library that wrote it can "
+            f"{file} is not laid out as statebridge expects ({described(error)}). If the library that wrote it can "
             "load it, the fault is in statebridge: please report it. If not, copy or save the checkpoint again."
         ) from error
 
@@ -136,7 +136,8 @@ class if_readable(suppress):
         return not isinstance(error, StoreFailure) and super().__exit__(kind, error, traceback)
 
 
-def _described(error: Exception) -> str:
+def described(error: Exception) -> str:
+    """Another library's error, by its type and the start of its message."""
     return f"{type(error).__name__}: {str(error)[:300]}"
 
 

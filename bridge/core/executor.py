@@ -15,14 +15,14 @@ from bridge.core.errors import if_readable
 from bridge.core.extents import MOST_REQUESTS, Extent, spans_by_file
 from bridge.core.read_ahead import ReadAhead
 from bridge.core.slabs import Slab, SlabReader, slabs_for
-from bridge.core.tensor import LazyTensor, roots
+from bridge.core.tensor import LazyTensor, is_in_order
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_TINY_BYTES = 4096
+_TINY_BYTES = 4096  # the blocks of tensors this small run in batches, and the threads take turns at those
 _TINY_AT_ONCE = 64
-_TURN_SECONDS = 0.05
+_TURN_SECONDS = 0.05  # how long a thread waits for its turn
 _MISSES_BEFORE_PREFETCH = 3
 _PREFETCH_BYTES = 16 << 20
 _LONGEST_PREFETCHED = 1 << 20
@@ -89,7 +89,10 @@ def run_blocks(
 
 
 def _run_local(work: Callable[[int], R], blocks: Sequence[Block], series: list[list[Slab]], budget: Budget) -> list[R]:
-    """`work` on each position. Those in a slab run while it is held, and each series of slabs stays on one thread."""
+    """`work` on each position. Those in a slab run while it is held, and each series of slabs stays on one thread.
+
+    A task is one position, a slab, or a batch of the positions of tiny tensors.
+    """
     in_slabs = {position for slabs in series for slab in slabs for position in slab.positions}
     others = [position for position in range(len(blocks)) if position not in in_slabs]
     tiny = [position for position in others if blocks[position].tensor.nbytes <= _TINY_BYTES]
@@ -202,7 +205,7 @@ def _chains(blocks: Sequence[Block], positions: Iterable[int]) -> list[list[int]
     chains: list[list[int]] = []
     for tensor, group in itertools.groupby(positions, key=lambda position: blocks[position].tensor):
         own = list(group)
-        if len(own) == 1 or all(root.in_order for root in roots(tensor)):
+        if len(own) == 1 or is_in_order(tensor):
             chains.append(own)
         else:
             chains += [[position] for position in own]

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from bridge.core.box import Box, Shape
+from bridge.core.box import Box, Shape, ceil_div
 from bridge.core.errors import InvalidValue
 
 Coordinate = tuple[int, ...]  # a position in a mesh
@@ -238,7 +238,7 @@ def _strided_chunk(ranges: _Ranges, stride: int, count: int, index: int) -> _Ran
 def _chunk(ranges: _Ranges, count: int, index: int) -> _Ranges:
     """`torch.chunk(elements, count)[index]`, for the elements of `ranges` laid end to end."""
     total = sum(high - low for low, high in ranges)
-    length = -(-total // count)
+    length = ceil_div(total, count)
     offset = index * length  # of the chunk, from the start of the current range
     kept = []
     for low, high in ranges:

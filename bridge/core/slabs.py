@@ -17,7 +17,7 @@ from bridge.core import stacks
 from bridge.core.blocks import Block
 from bridge.core.box import Box, Shape
 from bridge.core.budget import Budget
-from bridge.core.tensor import LazyTensor
+from bridge.core.tensor import LazyTensor, is_in_order
 from bridge.core.views import Sliced
 
 _MOST_WASTE = 1.25  # a slab's bytes, over those that are cut from it
@@ -50,12 +50,15 @@ def slabs_for(blocks: Sequence[Block], budget: Budget) -> list[list[Slab]]:
         if len(cuts) < 2 or not stacks.is_stored(stack):
             continue
         slabs = _bands(stack, cuts, blocks, budget) or _whole_layers(stack, cuts, blocks, budget)
-        series += [slabs] if slabs and stacks.is_in_order(stack) else [[slab] for slab in slabs]
+        if slabs and is_in_order(stack):
+            series.append(slabs)
+        else:
+            series += [[slab] for slab in slabs]
     return series
 
 
 def _bands(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Block], budget: Budget) -> list[Slab]:
-    """Slabs with the same rows of many layers. None, unless the stack needs them and the blocks follow them."""
+    """Slabs with the same rows of many layers. Empty, unless the stack needs them and the blocks follow them."""
     band = stacks.band_shape(stack, cuts[0].window.shape, budget)
     if band is None:
         return []
@@ -67,7 +70,7 @@ def _bands(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Block], bud
 
 
 def _whole_layers(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Block], budget: Budget) -> list[Slab]:
-    """Slabs of whole layers. None, unless several layers share one, and each fits in memory."""
+    """Slabs of whole layers. Empty, unless several layers share one, and each fits in memory."""
     slabs = _slabs(stack, cuts, blocks, stacks.slab_shape(stack, cuts[0].window.shape, budget))
     room = max(budget.slab_bytes, budget.block_bytes)
     if any(slab.block.nbytes > room for slab in slabs):  # a single layer may exceed it, as the query of a fused QKV may
@@ -77,7 +80,7 @@ def _whole_layers(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Bloc
 
 
 def _slabs(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Block], shape: Shape) -> list[Slab]:
-    """The cuts in each cell of a grid, in the source's order. None, unless they keep to their cells and fill them."""
+    """The cuts in each cell of a grid, in the source's order. Empty, unless they keep to their cells and fill them."""
     cells: dict[Shape, list[_Cut]] = {}
     for cut in cuts:
         cell = tuple(map(operator.floordiv, cut.window.start, shape))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from bridge.core.box import Box, Shape, ceil_div, tile_shape
 from bridge.core.budget import Budget
 from bridge.core.derived import Derived
-from bridge.core.tensor import AbstractTensor, Composite, LazyTensor, roots
+from bridge.core.tensor import AbstractTensor, Composite, LazyTensor, is_in_order, roots
 from bridge.core.views import Sliced
 
 _LONG_RUN_BYTES = 4096  # a read this long costs little more than its bytes
@@ -45,20 +45,16 @@ def is_stored(stack: LazyTensor) -> bool:
     return not any(root.live is not None or root.is_distributed for root in roots(stack))
 
 
-def is_in_order(stack: LazyTensor) -> bool:
-    """Whether it is much cheaper to read from start to end, as compressed chunks are."""
-    return all(root.in_order for root in roots(stack))
-
-
 def order_in_chunk(stack: LazyTensor) -> Shape:
-    """The `order` of a tensor in chunks begins with the axes that are cut, but each chunk is in C order."""
+    """The order of the axes within a chunk. The stack's own `order` begins with the axes that it is cut along."""
     return stack.order if stack.shard_shape == stack.shape else tuple(range(len(stack.shape)))
 
 
 def slab_shape(stack: LazyTensor, window: Shape, budget: Budget) -> Shape:
     """A slab is as small as a block, unless only a larger one spares short reads or a second pass.
 
-    It is cut along the stacking axes that come first in the source, since then it is one run there.
+    `window` is the shape of one layer's slice. A slab is cut along the stacking axes that come first in the source,
+    since then it is one run there. It holds at least one window, even if that exceeds the budget.
     """
     stacking = _stacking_axes(stack, window)
     one_run = _one_run(stack, window, budget)
@@ -102,8 +98,12 @@ def place_in_source(stack: LazyTensor, box: Box) -> Shape:
 def banded_block(tensor: LazyTensor, budget: Budget) -> Shape | None:
     """A layer's share of each band, if its stack is best read in bands."""
     least_bytes = budget.block_bytes // _MOST_SHRINKAGE
-    sliced = slice_under(tensor) if tensor.nbytes > least_bytes else None
-    band = band_shape(sliced.source, sliced.shape, budget) if sliced else None
+    if tensor.nbytes <= least_bytes:
+        return None
+    sliced = slice_under(tensor)
+    if sliced is None:
+        return None
+    band = band_shape(sliced.source, sliced.shape, budget)
     if band is None:
         return None
     block = _on_stack(tensor, band).aligned_tile

@@ -420,6 +420,16 @@ def roots(tensor: LazyTensor) -> list[LazyTensor]:
     return list(found)
 
 
+def is_in_order(tensor: LazyTensor) -> bool:
+    """Whether all that `tensor` is made from is much cheaper to read from start to end, as compressed chunks are."""
+    return all(root.in_order for root in roots(tensor))
+
+
+def has_distributed_root(tensor: LazyTensor) -> bool:
+    """Whether parts of what `tensor` is made from may be on other ranks."""
+    return any(root.is_distributed for root in roots(tensor))
+
+
 def is_on_devices(tensor: LazyTensor) -> bool:
     """Whether reading `tensor` on this host would need other ranks, or a copy from an accelerator."""
     return any(root.is_distributed or root.on_accelerator for root in roots(tensor))

@@ -160,11 +160,13 @@ class Sliced(View):
     def read(self, box: Box, out: np.ndarray) -> None:
         """Read from the source, unless this thread has the values already."""
         wanted = self.source_box(box)
-        source, held, values = self._in_memory.held or (None, wanted, out)
-        if source is self.source and held.holds(wanted):
-            copy_into(out, values[wanted.within(held).slices])
-        else:
-            self.source.read(wanted, out)
+        held = self._in_memory.held
+        if held is not None:
+            source, held_box, values = held
+            if source is self.source and held_box.holds(wanted):
+                copy_into(out, values[wanted.within(held_box).slices])
+                return
+        self.source.read(wanted, out)
 
     def parts(self, box: Box) -> Iterator[Part]:
         """One read, shifted to the window's corner."""

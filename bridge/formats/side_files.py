@@ -120,7 +120,8 @@ def _look_at(folder: Location, suspects: Mapping[str, _Suspect], name: str) -> t
     location = folder / name
     try:
         if not location.is_folder():
-            return [name] if _may_hold_state(location) else [], []
+            named = [name] if _may_hold_state(location) else []
+            return named, []
         if _TOOL_FOLDERS.fullmatch(location.name):
             return [], []
         if kind is Kind.LINK or _is_a_checkpoint(location):

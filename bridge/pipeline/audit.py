@@ -10,7 +10,9 @@ from bridge.core.extents import Extent
 from bridge.core.meter import Meter
 from bridge.core.tensor import ChunkedTensor, LazyTensor
 from bridge.core.text import counted, folded_lines, listed
+from bridge.formats import orbax
 from bridge.formats.orbax.zarr import AbsentChunk
+from bridge.pipeline.source import Source
 from bridge.storage.byte_sources import ByteSource
 from bridge.storage.strided import StridedTensor, stored_checksum
 from bridge.types import ProgressCallback
@@ -70,6 +72,13 @@ def audit(tensors: Mapping[str, LazyTensor], progress: ProgressCallback | None) 
     faults = executor.run_reading(check, list(tensors), extents_of, Budget.of())
     result.faults = [fault for fault in faults if fault]
     return result
+
+
+def absent_chunks_in(source: Source) -> list[str]:
+    """The `absent_chunk_notes` of a whole source. Only Orbax leaves chunks out, so no other's are opened to look."""
+    if source.checkpoint is None or source.checkpoint.format != orbax.NAME:
+        return []
+    return absent_chunk_notes(source.checkpoint.stored, source.label)
 
 
 def absent_chunk_notes(tensors: Mapping[str, LazyTensor], where: str) -> list[str]:

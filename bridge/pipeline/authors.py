@@ -131,7 +131,10 @@ def _own_author(source: Source, destination: str, job: _Job, size: int) -> Autho
     state = digest_of(tensors)[:_DIGEST_BYTES].hex()
     name = job.name()
     states = _states_written(name, destination, size)
-    states[:] = [*(earlier for earlier in states if earlier != state), state][-_REMEMBERED_STATES:]
+    if state in states:
+        states.remove(state)
+    states.append(state)
+    del states[:-_REMEMBERED_STATES]
     is_union = source.own is not None
     return Author(name, job.own_rank, list(states), size, is_union, size == job.size, job.is_jax)
 

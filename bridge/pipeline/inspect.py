@@ -12,7 +12,7 @@ from bridge.core.tensor import LazyTensor
 from bridge.core.text import folded_lines, listed
 from bridge.core.tree import Index, branch, dotted, flatten, labels
 from bridge.core.values import Refused, raise_faults
-from bridge.pipeline.audit import absent_chunk_notes
+from bridge.pipeline.audit import absent_chunks_in
 from bridge.pipeline.global_arrays import align_global_arrays
 from bridge.pipeline.measures import Spread, spread_of
 from bridge.pipeline.scanning import scan
@@ -49,9 +49,7 @@ def summarise_values(source: Source, ranks: Ranks, progress: ProgressCallback | 
     statistics = _statistics(source, ranks, progress)
     items = [replace(item, stats=statistics.get(path)) for path, item in _items(source.tree).items()]
 
-    notes = list(summary.notes)
-    if source.checkpoint and source.checkpoint.format == "orbax":
-        notes += absent_chunk_notes(source.checkpoint.stored, source.label)
+    notes = [*summary.notes, *absent_chunks_in(source)]
     unsound = [item.name for item in items if item.stats and (item.stats.nan or item.stats.inf)]
     if unsound:
         notes.append(f"There is NaN or Inf in {listed(folded_lines(unsound), 10)}.")

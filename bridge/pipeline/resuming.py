@@ -10,7 +10,7 @@ from bridge.core.blocks import Block
 from bridge.core.box import Box
 from bridge.core.distributed import shards_needed
 from bridge.core.dtypes import raw
-from bridge.core.tensor import LazyTensor, NumpyTensor, roots
+from bridge.core.tensor import LazyTensor, NumpyTensor, has_distributed_root, roots
 from bridge.core.tree import KeyPath, flatten
 from bridge.formats.checkpoint import Checkpoint
 from bridge.formats.companions import CONFIG
@@ -70,7 +70,7 @@ def _origins(source: Source) -> dict[KeyPath, tuple | None]:
 
 def _is_on_several_ranks(tensor: LazyTensor) -> bool:
     """Whether it keeps a value of `like` that this rank cannot read all of."""
-    if not any(root.is_distributed for root in roots(tensor)):
+    if not has_distributed_root(tensor):
         return False
     return any(shard.local is None for shard, _ in shards_needed(tensor, tensor.box))
 

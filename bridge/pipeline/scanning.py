@@ -14,7 +14,7 @@ from bridge.core.distributed import shards_needed
 from bridge.core.errors import BridgeError, StoreFailure
 from bridge.core.meter import Meter
 from bridge.core.ranks import Ranks
-from bridge.core.tensor import LazyTensor, roots
+from bridge.core.tensor import LazyTensor, has_distributed_root, is_in_order
 from bridge.types import ProgressCallback
 
 Group = tuple[LazyTensor, ...]  # one tensor, or two of one shape
@@ -122,7 +122,7 @@ def _in_reading_order(group: Group) -> Group:
     """First the tensor that the blocks follow: one that is sharded, or else one that is best read from start to end."""
 
     def precedence(tensor: LazyTensor) -> tuple[bool, bool]:
-        return _is_distributed(tensor), all(root.in_order for root in roots(tensor))
+        return has_distributed_root(tensor), is_in_order(tensor)
 
     return tuple(sorted(group, key=precedence, reverse=True))
 
@@ -141,7 +141,7 @@ def _own_blocks(
     """This rank's blocks, the ranks that read each, and the names of the groups that have parts which no rank can."""
     leaders = {name: _in_reading_order(group)[0] for name, group in groups.items()}
     shapes = {name: _block_shape(group, budget) for name, group in groups.items()}
-    distributed = {name for name, group in groups.items() if any(map(_is_distributed, group))}
+    distributed = {name for name, group in groups.items() if any(map(has_distributed_root, group))}
     first_rank = frozenset(ranks.members[:1])  # as `convert` writes the first rank's
     rank = ranks.members[ranks.rank]
     blocks = []
@@ -159,10 +159,6 @@ def _own_blocks(
                 unreachable.add(block.name)
                 break
     return blocks, readers, unreachable
-
-
-def _is_distributed(tensor: LazyTensor) -> bool:
-    return any(root.is_distributed for root in roots(tensor))
 
 
 def _by_holders(group: Group, box: Box, ranks: Ranks) -> Iterator[tuple[Box, Holders]]:

@@ -27,9 +27,11 @@ class Spill(NamedTuple):
 
 def spills_for(blocks: Sequence[Block], shares: Sequence[Sequence[int]], members: Sequence[int]) -> list[Spill]:
     """The spills that it takes for each rank in `members` to store the blocks with the numbers in its share."""
+    if len(members) == 1:
+        return []
     spills = []
     for taker, share in zip(members, shares, strict=True):
-        for number in share if len(members) > 1 else ():
+        for number in share:
             for position, (shard, _) in enumerate(shards_of(blocks[number])):
                 if taker not in shard.ranks:
                     giver = next(rank for rank in shard.ranks if rank in members)

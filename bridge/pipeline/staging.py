@@ -41,9 +41,9 @@ class Staging:
         self._was_free = not destination.exists()
         self._made_parents = [parent for parent in destination.parents if not parent.exists()]
         earlier = resumable_folders(destination)
-        folder = (
-            StagingFolder.resumed(destination, earlier[order.fingerprint]) if order.fingerprint in earlier else None
-        )
+        folder = None
+        if order.fingerprint in earlier:
+            folder = StagingFolder.resumed(destination, earlier[order.fingerprint])
         self.has_dropped_work = bool(earlier) and folder is None
         clear_abandoned(destination, keep_resumable=False)
         if folder is None:

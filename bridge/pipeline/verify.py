@@ -12,7 +12,7 @@ from bridge.core.text import counted, folded_lines, listed
 from bridge.core.tree import dotted, flatten
 from bridge.core.values import Refused, raise_faults
 from bridge.formats.checkpoint import Checkpoint
-from bridge.pipeline.audit import absent_chunk_notes, audit
+from bridge.pipeline.audit import absent_chunk_notes, absent_chunks_in, audit
 from bridge.pipeline.differences import Pairs, by_name, differences, pair_up
 from bridge.pipeline.ends import open_adapter_whole, open_ends, reading_beside
 from bridge.pipeline.global_arrays import align_global_arrays
@@ -102,7 +102,7 @@ def _check_stored(checkpoint: Checkpoint, selection: Selection, progress: Progre
         notes.append(f"No checksums are stored for {count}, so a flipped bit there would not show.")
     refused = {dotted(path): leaf for path, leaf in flatten(tree).items() if isinstance(leaf, Refused)}
     unread = [f"{name or 'The checkpoint'} was not checked: it {leaf.reason}." for name, leaf in refused.items()]
-    if refused and not selected:  # so nothing of any weight was
+    if refused and not selected:  # so no tensor was checked at all
         return _Findings([], [*result.faults, *unread], notes)
     return _Findings(_tensors(tree), result.faults, notes + folded_lines(unread))
 
@@ -124,8 +124,7 @@ def _check_conversion(
         damage = _audit_together(other.checkpoint, ranks, progress)
         if damage:
             return _Findings(_tensors(other.tree), damage, notes)
-        if other.checkpoint.format == "orbax":  # looking would open every chunk of any other, on every rank
-            notes += absent_chunk_notes(other.checkpoint.stored, other.label)
+        notes += absent_chunks_in(other)
 
     pairs, findings = ranks.run_checked(lambda: _match(source, other, like, options))
     faults = ranks.all_gather(findings.faults)[0]  # `convert` writes the first rank's plain values

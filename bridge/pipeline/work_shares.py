@@ -8,12 +8,12 @@ from bridge.core.box import Box
 from bridge.core.distributed import RankShard, shards_needed
 from bridge.core.errors import BridgeError
 from bridge.core.remedies import option
-from bridge.core.tensor import LazyTensor, roots
+from bridge.core.tensor import LazyTensor, has_distributed_root
 
 
 def distributed_among(tensors: Iterable[LazyTensor]) -> set[LazyTensor]:
     """Those of which parts may be on other ranks."""
-    return set(filter(_is_distributed, tensors))
+    return set(filter(has_distributed_root, tensors))
 
 
 def share_out(
@@ -48,11 +48,7 @@ def share_out(
 
 def shards_of(block: Block) -> list[tuple[RankShard, Box]]:
     """The boxes of live shards that a block is read from. It has none unless its source is distributed."""
-    return list(shards_needed(block.tensor, block.box)) if _is_distributed(block.tensor) else []
-
-
-def _is_distributed(tensor: LazyTensor) -> bool:
-    return any(root.is_distributed for root in roots(tensor))
+    return list(shards_needed(block.tensor, block.box)) if has_distributed_root(block.tensor) else []
 
 
 def _size(task: Sequence[Block]) -> int:

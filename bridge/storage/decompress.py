@@ -59,7 +59,7 @@ class _Cursor:
 class _Workspace:
     """What is kept while one tensor's chunks are read: a few open streams, and a nameless temporary file."""
 
-    def __init__(self, owner: Hashable) -> None:
+    def __init__(self, owner: Hashable) -> None:  # `owner` is only its key in the cache of `Workspaces`
         self.cursors: dict[ByteSource, _Cursor] = {}
         self.spilled: dict[ByteSource, tuple[int, int]] = {}  # where each chunk starts in the file, and its size
         self.lock = threading.Lock()

@@ -20,7 +20,6 @@ from bridge.formats.base import WriteRequest
 from bridge.formats.flax_msgpack import IN_PIECES, NONE_AS_STATE
 from bridge.formats.flax_msgpack.packing import array_header, list_header, map_header, packed
 from bridge.formats.flax_msgpack.state_dict import Form, none_warnings, state_dict
-from bridge.formats.manifest import Manifest
 from bridge.formats.names import stored_names
 from bridge.formats.writer import (
     ONLY_FILE,
@@ -67,8 +66,7 @@ class MsgpackWriter(Writer):
         self._gaps: list[Content] = []  # all between the arrays' data
         self._gap = bytearray()
 
-        stand_in = replace(self.manifest, checksums={name: [0] for name in names.values()})  # as long as the real one
-        self._offset = len(self._opening(stand_in))
+        self._offset = len(self._opening(self.manifest.blank_text(names.values())))
         self._add_entries(self._state, ())
         self._end_gap()
 
@@ -92,11 +90,12 @@ class MsgpackWriter(Writer):
         """The keys and plain values, and bridge.json."""
         yield from self._gaps
         checksums = {name: [combined_crc(receipts[name])] for name in self.tensors}
-        yield Content(ONLY_FILE, self._opening(replace(self.manifest, checksums=checksums)), 0)
+        manifest = replace(self.manifest, checksums=checksums)
+        yield Content(ONLY_FILE, self._opening(manifest.dumps()), 0)
 
-    def _opening(self, manifest: Manifest) -> bytes:
+    def _opening(self, manifest_text: str) -> bytes:
         first_key = next(iter(self._state))
-        return map_header(len(self._state) + 1) + packed(first_key) + packed(manifest.dumps().encode())
+        return map_header(len(self._state) + 1) + packed(first_key) + packed(manifest_text.encode())
 
     def _add_entries(self, node: dict[Any, Any], path: KeyPath) -> None:
         for key, child in node.items():

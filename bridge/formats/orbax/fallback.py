@@ -17,7 +17,7 @@ from etils import epath
 from orbax.checkpoint._src.metadata.tree import InternalTreeMetadata
 
 from bridge.core import dtypes, limits
-from bridge.core.errors import BridgeError
+from bridge.core.errors import BridgeError, described
 from bridge.core.tensor import NumpyTensor
 from bridge.core.tree import Index, KeyPath, walk
 from bridge.core.values import Refused
@@ -37,7 +37,7 @@ def read_schema(file: Location, metadata: Any) -> Schema:
     except Exception as error:
         raise BridgeError(
             f"{file} is not laid out as statebridge expects, and Orbax {ocp.__version__} cannot read it either "
-            f"({_described(error)}). {_UPGRADE} If not, copy or save the checkpoint again."
+            f"({described(error)}). {_UPGRADE} If not, copy or save the checkpoint again."
         ) from error
     leaves = {_path(path): LeafType(value.value_type, not value.skip_deserialize) for path, value in keys}
     return Schema(leaves, parsed.use_ocdbt, parsed.use_zarr3, not parsed.store_array_data_equal_to_fill_value)
@@ -66,7 +66,7 @@ def read_leaf(folder: CheckpointFolder, schema: Schema, name: str, kind: str) ->
                 (value,) = thread.submit(asyncio.run, handler.deserialize([info], [ocp.RestoreArgs()])).result()
         except Exception as error:
             raise BridgeError(
-                f"Orbax {ocp.__version__} cannot restore {name} in {folder.location}: {_described(error)}."
+                f"Orbax {ocp.__version__} cannot restore {name} in {folder.location}: {described(error)}."
             ) from error
     return walk(lambda _, leaf: _as_entry(leaf), value)
 
@@ -101,7 +101,3 @@ def _on_disk(folder: Location, name: str) -> Iterator[Path]:
             with path.open("wb") as stream:
                 stream.writelines(source.scan())
         yield Path(copy)
-
-
-def _described(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error)[:300]}"

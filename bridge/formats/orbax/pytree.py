@@ -30,6 +30,7 @@ from bridge.formats.orbax import (
     STEP,
     STEP_CUSTOM,
     TREE,
+    V1_MARK,
     aggregate,
     ocdbt,
     plain_leaves,
@@ -40,7 +41,7 @@ from bridge.formats.recorded_tree import restore
 from bridge.storage.byte_sources import ByteSource
 from bridge.storage.store import Location
 
-MARKERS = (STEP, COMMITTED, "orbax.checkpoint")
+MARKERS = (STEP, COMMITTED, V1_MARK)
 _ARRAY_KINDS = ("jax.Array", "np.ndarray")
 _ARRAY_LIST = re.compile(r"process_\d+")
 

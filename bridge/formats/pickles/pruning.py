@@ -123,6 +123,7 @@ def _scan(data: bytearray, edges: Sequence[int]) -> _Stretch | None:
     if (places != ends).any():
         return None
 
+    # Zero for every byte but those marked above, so that no argument passes for an opcode.
     codes = np.frombuffer(content, np.uint8, len(lengths)) * (lengths == 0)
     puts = np.flatnonzero(codes == pickle.MEMOIZE[0]).astype(np.int32)
     gets = np.flatnonzero(codes == pickle.LONG_BINGET[0]).astype(np.int32) + 1

@@ -146,7 +146,7 @@ def _shards(tensors: _Tensors) -> dict[str, _Tensors]:
 
 
 def _widest_first(tensors: _Tensors) -> _Tensors:
-    """In this order every tensor is aligned with no gaps, which the format forbids."""
+    """The format forbids gaps, and in this order every tensor is aligned without any."""
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
     return {name: tensors[name] for name in names}
 

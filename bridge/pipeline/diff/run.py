@@ -7,7 +7,7 @@ from typing import Any
 
 from bridge.core.ranks import Ranks, Reach
 from bridge.core.text import folded_lines, listed
-from bridge.pipeline.audit import absent_chunk_notes
+from bridge.pipeline.audit import absent_chunks_in
 from bridge.pipeline.diff import verdicts
 from bridge.pipeline.diff.matches import Match
 from bridge.pipeline.diff.pairing import pair_sides
@@ -102,10 +102,7 @@ def _entry(key: str, match: Match, pairs: dict[str, Group], found: Scan[Gap]) ->
 
 
 def _notes_on(side: Source) -> list[str]:
-    notes = list(side.notes)
-    if side.checkpoint and side.checkpoint.format == "orbax":
-        notes += absent_chunk_notes(side.checkpoint.stored, side.label)
-    return notes
+    return [*side.notes, *absent_chunks_in(side)]
 
 
 def _non_finite_notes(entries: Sequence[Delta]) -> list[str]:

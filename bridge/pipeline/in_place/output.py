@@ -109,7 +109,7 @@ class InPlace:
         """Put the files together, store the metadata, and write the deciding object last."""
         by_file: dict[str, list[Content]] = {}
         for content in contents:
-            by_file[content.file] = by_file.pop(content.file, [])
+            by_file[content.file] = by_file.pop(content.file, [])  # which moves the file to the end
             by_file[content.file].append(content)
         self._check_claim()
         if self._plan().deleted != self._replacement.deleted:

@@ -100,7 +100,7 @@ def front_coded(names: Sequence[bytes], between: bytes = b"") -> bytes:
 
 
 def _shared_length(first: bytes, second: bytes) -> int:
-    """How many bytes the two begin with alike."""
+    """How many bytes the two begin with alike. As big-endian numbers, their XOR begins with that many zero bytes."""
     length = min(len(first), len(second))
     differing = int.from_bytes(first[:length]) ^ int.from_bytes(second[:length])
     return length - (differing.bit_length() + 7) // 8
