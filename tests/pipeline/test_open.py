@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis.extra.numpy import basic_indices
 
@@ -153,3 +154,10 @@ def test_a_change_to_one_of_its_lists_is_not_lost_in_silence(change, tmp_path):
     change(opened["rates"])
     assert "read-only" in refusal(bridge.to_torch, opened)
     assert bridge.to_torch({**opened})["rates"] == opened["rates"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_dcp_that_was_not_flattened_may_have_an_int_key(tmp_path):
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    dcp.save({"a": torch.ones(2), 3: torch.arange(2)}, checkpoint_id=tmp_path, planner=planner, no_dist=True)
+    assert bridge.open(tmp_path)[3][...].tolist() == [0, 1]

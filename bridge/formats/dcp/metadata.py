@@ -41,7 +41,10 @@ class _Index:
     __slots__ = _INDEX_FIELDS
 
     def __setstate__(self, state: dict) -> None:
-        self.fqn = sys.intern(state["fqn"])  # each rank sends its own copy
+        try:
+            self.fqn = sys.intern(state["fqn"])  # each rank sends its own copy
+        except TypeError:  # a planner that flattens nothing leaves an int key as it is
+            self.fqn = state["fqn"]
         self.offset = state.get("offset")
         state.clear()
 
