@@ -1,6 +1,6 @@
 """Reads boxes of lazy tensors into arrays in memory, such as the shards of live state."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -58,26 +58,14 @@ def fill(targets: Sequence[Target], meter: Meter) -> None:
 
 def load(tensor: LazyTensor, box: Box | None = None) -> np.ndarray:
     """As `tensor.load`, but what is remote is fetched in merged requests, and found unchanged."""
-    return _load_boxes([(tensor, tensor.box if box is None else box)])[0]
-
-
-def load_all(tensors: Mapping[T, LazyTensor]) -> dict[T, np.ndarray]:
-    """As `load` for each tensor, with requests that they share."""
-    arrays = _load_boxes([(tensor, tensor.box) for tensor in tensors.values()])
-    return dict(zip(tensors, arrays, strict=True))
-
-
-def _load_boxes(boxes: Sequence[tuple[LazyTensor, Box]]) -> list[np.ndarray]:
-    if not any(tensor.is_remote for tensor, _ in boxes):
-        return [tensor.load(box) for tensor, box in boxes]
+    if not tensor.is_remote:
+        return tensor.load(box)
+    whole = tensor.box if box is None else box
+    out = np.empty(whole.shape, tensor.dtype)
     budget = Budget.of()
-    arrays = [np.empty(box.shape, tensor.dtype) for tensor, box in boxes]
-    places: dict[Block, np.ndarray] = {}
-    for position, (tensor, box) in enumerate(boxes):
-        for piece in tensor.pieces(box, budget.block_bytes):
-            places[Block(str(position), tensor, piece)] = arrays[position][piece.within(box).slices]
-    executor.run_blocks(lambda block: block.tensor.read(block.box, places[block]), list(places), budget)
-    return arrays
+    blocks = [Block("", tensor, piece) for piece in tensor.pieces(whole, budget.block_bytes)]
+    executor.run_blocks(lambda block: tensor.read(block.box, out[block.box.within(whole).slices]), blocks, budget)
+    return out
 
 
 def _takers(targets: Sequence[Target], budget: Budget) -> dict[Block, list[Target]]:
