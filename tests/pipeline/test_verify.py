@@ -60,8 +60,9 @@ def test_absent_chunks_are_counted(tmp_path):
     assert "absent chunk" not in str(bridge.verify(old))
     (old / "w/0").unlink()
     bridge.convert(old, tmp_path / "out.pt")
-    for report in (bridge.verify(old), bridge.verify(old, tmp_path / "out.pt")):
-        assert "1 absent chunk, in w" in str(report)
+    checks = [bridge.verify(old), bridge.verify(old, tmp_path / "out.pt"), bridge.verify(tmp_path / "out.pt", old)]
+    for report in (*checks, bridge.diff(old, tmp_path / "out.pt"), bridge.inspect(old, stats=True)):
+        assert "1 absent chunk, in w" in " ".join(report.notes)
 
 
 def test_the_index_of_a_zarr_3_shard_is_checked(tmp_path):
