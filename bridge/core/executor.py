@@ -1,18 +1,16 @@
 """Runs tasks on a budget's threads, and stops them all at the first error."""
 
 import itertools
-import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import TypeVar
 
 from bridge.core.blocks import Block
 from bridge.core.budget import Budget
 from bridge.core.errors import if_readable
-from bridge.core.extents import MOST_REQUESTS, Extent, spans_by_file
+from bridge.core.extents import MOST_REQUESTS, Extent
 from bridge.core.read_ahead import ReadAhead
 from bridge.core.slabs import Slab, SlabReader, slabs_for
 from bridge.core.tensor import LazyTensor, is_in_order
@@ -23,10 +21,6 @@ R = TypeVar("R")
 _TINY_BYTES = 4096  # the blocks of tensors this small run in batches, and the threads take turns at those
 _TINY_AT_ONCE = 64
 _TURN_SECONDS = 0.05  # how long a thread waits for its turn
-_MISSES_BEFORE_PREFETCH = 3
-_PREFETCH_BYTES = 16 << 20
-_LONGEST_PREFETCHED = 1 << 20
-_PREFETCH_GAP = 16 << 10  # what lies between is tensor data, which will be fetched again
 
 
 def run(work: Callable[[T], R], tasks: Iterable[T], budget: Budget, stop: Callable[[], None] = lambda: None) -> list[R]:
@@ -157,33 +151,6 @@ def run_reading(
 def run_requests(work: Callable[[T], R], tasks: Iterable[T], threads: int = MOST_REQUESTS) -> list[R]:
     """As `run`, for tasks that mostly wait for a server."""
     return run(work, tasks, Budget(threads, block_bytes=0))
-
-
-def prefetch(extents: Iterable[Extent]) -> None:
-    """Fetch many short extents at once, since they are about to be read one by one. There is room for only so many."""
-    requests = []
-    room = _PREFETCH_BYTES
-    short = (extent for extent in extents if extent.length <= _LONGEST_PREFETCHED)
-    for file, spans in spans_by_file(short, _PREFETCH_GAP).items():
-        for start, stop in spans:
-            if 0 < stop - start <= room:
-                room -= stop - start
-                requests.append(partial(file.keep, start, stop))
-    if requests:
-        run_requests(operator.call, requests)
-
-
-def prefetch_on_demand(extents: Iterable[Extent]) -> None:
-    """As `prefetch`, but only once reads that nobody planned show that they are being gone through."""
-    expected = list(extents)
-    misses = itertools.count(1)
-
-    def on_miss() -> None:
-        if next(misses) == _MISSES_BEFORE_PREFETCH:
-            prefetch(expected)
-
-    for extent in expected:
-        extent.file.on_miss = on_miss
 
 
 def _run_chains(work: Callable[[T], R], chains: Sequence[Sequence[T]], budget: Budget) -> list[R]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from bridge.core import executor
 from bridge.core.errors import BridgeError, NotACheckpoint, StoreFailure, Unfinished, if_readable, parsing
 from bridge.core.extents import Extent
+from bridge.core.prefetch import prefetch_on_demand
 from bridge.core.remedies import opening_with
 from bridge.core.tensor import LazyTensor
 from bridge.core.text import listed
@@ -106,7 +106,7 @@ def read_checkpoint(location: Location) -> Checkpoint:
     with parsing(location):
         checkpoint = _read_folder(location) if location.is_folder() else detect.read_file(location)
         if location.store.is_remote:
-            executor.prefetch_on_demand(_scalar_extents(checkpoint))
+            prefetch_on_demand(_scalar_extents(checkpoint))
         for trainer in trainers():
             checkpoint = trainer.amend(checkpoint)
         return checkpoint

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bridge.core import dtypes, executor
+from bridge.core import dtypes
 from bridge.core.blocks import Block
 from bridge.core.elementwise import Cast, cast
 from bridge.core.errors import BridgeError, Problems, StoreFailure, if_readable
+from bridge.core.prefetch import prefetch_extents
 from bridge.core.remedies import excluding, option
 from bridge.core.roles import Role
 from bridge.core.rounding import unrounded
@@ -243,7 +244,7 @@ class PlanBuilder:
             if tensor.nbytes and not any(root.is_distributed or root.abstract for root in roots(tensor))
         ]
         with if_readable():  # the probe itself names the tensor
-            executor.prefetch(extent for _, tensor, box in probes if tensor.is_remote for extent in tensor.extents(box))
+            prefetch_extents(extent for _, tensor, box in probes if tensor.is_remote for extent in tensor.extents(box))
         for name, tensor, box in probes:
             try:
                 tensor.load(box)

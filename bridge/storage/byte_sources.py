@@ -8,9 +8,10 @@ from functools import cache, partial
 
 from zlib_ng import zlib_ng
 
-from bridge.core import executor, limits
+from bridge.core import limits
 from bridge.core.errors import BridgeError, Damaged
 from bridge.core.extents import Extent
+from bridge.core.prefetch import prefetch_extents
 
 _BUFFER_BYTES = 1 << 20
 Mismatch = Callable[[str], BridgeError]  # makes the error for a fault, in words
@@ -105,7 +106,7 @@ class ByteSource:
 
 def prefetch(sources: Iterable[ByteSource]) -> None:
     """Fetch many short sources at once, if they are remote, since they are about to be read one by one."""
-    executor.prefetch(extent for source in sources for extent in source.all_extents())
+    prefetch_extents(extent for source in sources for extent in source.all_extents())
 
 
 class Memory(ByteSource):

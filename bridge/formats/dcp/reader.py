@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bridge.core import dtypes, executor
+from bridge.core import dtypes
 from bridge.core.box import Box, Shape
 from bridge.core.errors import BridgeError, Damaged, if_readable, parsing
 from bridge.core.extents import Extent
 from bridge.core.gc_pause import paused_collector
+from bridge.core.prefetch import prefetch_extents
 from bridge.core.remedies import excluding
 from bridge.core.tensor import ChunkedTensor, LazyTensor, StoredChunks
 from bridge.core.tree import Index, nest
@@ -53,7 +54,7 @@ def read(location: Location) -> Checkpoint:
     where = location / saved.files[0]
     with parsing(where):
         if location.store.is_remote:
-            executor.prefetch(_read_at_opening(folder, saved, has_samples=not manifest.tree))
+            prefetch_extents(_read_at_opening(folder, saved, has_samples=not manifest.tree))
         reader = _EntryReader(folder, manifest, saved.ends)
         leaves = {}
         for key, entries in saved.entries.items():

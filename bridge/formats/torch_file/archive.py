@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from bridge.core import executor, limits
+from bridge.core import limits
 from bridge.core.errors import BridgeError, Damaged, parsing
 from bridge.core.extents import Extent
+from bridge.core.prefetch import prefetch_extents
 from bridge.formats.manifest import Manifest
 from bridge.formats.pickles import inert
 from bridge.formats.pickles.objects import Interpreter, Storage
@@ -75,7 +76,7 @@ def prefetch_headers(folder: Location, names: Iterable[str]) -> None:
     for file in files:
         length = min(_HEADER_BYTES, file.size)
         extents += file.extents([0, file.size - length], length)
-    executor.prefetch(extents)
+    prefetch_extents(extents)
 
 
 def checksums(file: ByteSource) -> dict[str, int] | None:
