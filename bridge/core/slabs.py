@@ -70,13 +70,14 @@ def _bands(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Block], bud
 
 
 def _whole_layers(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Block], budget: Budget) -> list[Slab]:
-    """Slabs of whole layers. Empty, unless several layers share one, and each fits in memory."""
+    """Slabs of whole layers. Empty, unless each fits in memory, and they spare reads or keep a stream in order."""
     slabs = _slabs(stack, cuts, blocks, stacks.slab_shape(stack, cuts[0].window.shape, budget))
     room = max(budget.slab_bytes, budget.block_bytes)
     if any(slab.block.nbytes > room for slab in slabs):  # a single layer may exceed it, as the query of a fused QKV may
         return []
     layers = {cut.window for cut in cuts}
-    return slabs if len(slabs) < len(layers) else []
+    are_shared = len(slabs) < len(layers)
+    return slabs if are_shared or is_in_order(stack) else []
 
 
 def _slabs(stack: LazyTensor, cuts: Sequence[_Cut], blocks: Sequence[Block], shape: Shape) -> list[Slab]:

@@ -153,8 +153,15 @@ def _leading_axes(shape: Shape, window: Shape, order: Sequence[int]) -> list[int
 
 
 def _one_run(stack: LazyTensor, window: Shape, budget: Budget) -> Shape:
-    """The shape, as near to a block's size as can be, of a slab that is one run in the source."""
-    return _cut_down(stack, window, _leading_axes(stack.shape, window, stack.order), budget.block_bytes)
+    """The shape, as near to a block's size as can be, of a slab that is one run in each chunk."""
+    chunk = stack.shard_shape
+    leading = _leading_axes(chunk, window, order_in_chunk(stack))
+    least = list(window)
+    for axis in _stacking_axes(stack, window):
+        if axis not in leading:  # the layers of one chunk are interleaved there
+            least[axis] = max(chunk[axis], window[axis])
+    axes = _leading_axes(stack.shape, tuple(least), stack.order)
+    return _cut_down(stack, tuple(least), axes, budget.block_bytes)
 
 
 def _cut_down(stack: LazyTensor, window: Shape, axes: Sequence[int], nbytes: int) -> Shape:

@@ -74,6 +74,7 @@ class Manifest:
         origin: What the checkpoint was converted from, for the way back.
         notes: What else a writer or a batch wants to find again.
         where: The file that this was read from, for messages.
+        is_inside: Whether that file is the checkpoint itself, and not one beside it.
     """
 
     FILE: ClassVar[str] = "bridge.json"
@@ -85,6 +86,7 @@ class Manifest:
     origin: Provenance | None = None
     notes: Mapping[str, Any] = field(default_factory=dict)
     where: str = ""
+    is_inside: bool = False
 
     def describing(self, tree: Any, names: Mapping[KeyPath, str]) -> "Manifest":
         """A copy that records `tree`, whose tensors are stored under these `names`."""
@@ -128,8 +130,19 @@ class Manifest:
                 where=str(where),
             )
 
+    @classmethod
+    def parse_inside(cls, text: str | bytes, file: object) -> "Manifest":
+        """As `parse`, for the text that a checkpoint of one file holds."""
+        manifest = cls.parse(text, f"The {cls.FILE} in {file}")
+        return replace(manifest, where=str(file), is_inside=True)
+
     def mismatch(self, fault: str) -> BridgeError:
         """The error for a checkpoint that is not what this manifest says."""
+        if self.is_inside:
+            return BridgeError(
+                f"{self.where} is damaged, or is not what the {self.FILE} in it describes: {fault}. Copy or convert it "
+                f"again. If it was saved again by another program, have that leave out the entry {self.FILE}."
+            )
         return BridgeError(
             f"{self.where} does not describe the checkpoint beside it: {fault}. If that was saved again by another "
             f"program, remove {self.FILE}. Otherwise it is damaged: copy or convert it again."

@@ -306,6 +306,8 @@ class Matcher:
                 skip = one_sided("Skip", source.separator, name)
                 nearest = patterns.nearest(name, "nearest rule")
                 advice[name] = f"Add a Rule, a Tie if it is tied to another, or {skip}.{nearest}"
+                if source.separator == "/" and "." in name and self.takes(name.replace(".", "/")):
+                    advice[name] = "Its name has dots where a rule has slashes. Spell it in the rule as it is here."
         return advice
 
 

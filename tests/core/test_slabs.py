@@ -153,7 +153,8 @@ def test_damage_in_a_slab_is_found(tmp_path):
     with open(tmp_path / "in.safetensors", "r+b") as file:
         file.seek(-5000, os.SEEK_END)
         file.write(b"damage")
-    assert "checksum" in refusal(unstacked, tmp_path / "in.safetensors", tmp_path, "o i -> i o n")
+    message = refusal(unstacked, tmp_path / "in.safetensors", tmp_path, "o i -> i o n")
+    assert "in.safetensors is damaged" in message and "checksum" in message
     assert not (tmp_path / "out.safetensors").exists()
 
 
@@ -163,3 +164,17 @@ def test_more_memory_lets_more_cores_work_on_the_same_blocks(max_memory, threads
     budget = Budget.of(max_memory)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     assert budget.threads == threads and budget.block_bytes == Budget.of(max_memory).block_bytes
+
+
+@pytest.mark.parametrize("max_memory", ["1MiB", "4MiB"])
+@pytest.mark.parametrize("sharded_axis", [None, 0, 1, 2])
+@pytest.mark.parametrize("axis", LAYOUTS)
+def test_layers_that_are_larger_than_a_block_need_no_temporary_file(
+    axis, sharded_axis, max_memory, tmp_path, monkeypatch
+):
+    (layout, order), expected = LAYOUTS[axis], layers(4, (48, 800))
+    spec = PartitionSpec(*("x" if number == sharded_axis else None for number in range(3)))
+    sharding = NamedSharding(Mesh(np.array(jax.devices()[:2]), ("x",)), spec)
+    stock.save_orbax({"w": jax.device_put(expected.transpose(order), sharding)}, tmp_path / "in")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    assert_has_layers(unstacked(tmp_path / "in", tmp_path, layout, max_memory=max_memory), expected)

@@ -268,5 +268,5 @@ def test_impossible_options_are_refused(tmp_path, options, message):
 
 @pytest.mark.parametrize("step", [None, 3])
 def test_a_warning_names_the_empty_tensors_that_orbax_does_not_get(step, tmp_path):
-    with pytest.warns(UserWarning, match="where Orbax does not look: a.none"):
+    with pytest.warns(UserWarning, match="no empty tensors.*: a.none"):
         bridge.convert({"a": {"none": np.ones((0, 2)), "some": np.ones(2)}}, tmp_path / "out", to="orbax", step=step)

@@ -225,3 +225,22 @@ def test_a_given_fallback_leaves_to_inference_what_it_has_no_place_for():
     for source in (theirs, theirs.state_dict()):
         rules = bridge.infer_rules(source, abstract(embed__embedding=(5, 4), fc__kernel=(4, 4)), rules=rest)
         assert rules == [rest, Rule("embed.weight", "embed/embedding")]
+
+
+@pytest.mark.parametrize("kind", ["Linear", "Linear with no bias", "Conv1D"])
+def test_the_two_matrices_of_an_mlp_are_not_crossed_though_each_fits_the_others_place(kind):
+    bias = kind != "Linear with no bias"
+
+    def layer(inputs, outputs):
+        made = transformers.Conv1D(outputs, inputs) if kind == "Conv1D" else nn.Linear(inputs, outputs, bias=bias)
+        return made.apply(lambda module: [nn.init.normal_(parameter) for parameter in module.parameters()])
+
+    class Mlp(nnx.Module):
+        def __init__(self):
+            self.up = nnx.Linear(3, 5, use_bias=bias, rngs=nnx.Rngs(0))
+            self.down = nnx.Linear(5, 3, use_bias=bias, rngs=nnx.Rngs(0))
+
+    model, x = nn.ModuleDict({"fc1": layer(3, 5), "fc2": layer(5, 3)}), torch.randn(2, 3)
+    ported = bridge.to_jax(model, like=Mlp(), rules=bridge.infer_rules(model, Mlp(), partial=True))
+    expected = model.fc2(model.fc1(x).relu()).detach()
+    np.testing.assert_allclose(ported.down(nnx.relu(ported.up(x.numpy()))), expected, atol=1e-4)

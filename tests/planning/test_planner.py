@@ -283,3 +283,8 @@ def test_the_way_back_shows_the_stored_name_of_a_boxed_entry(tmp_path):
     bridge.convert(state, tmp_path / "out.safetensors", rules=Rule("a.weight", "a/kernel", "o i -> i o"))
     (entry,) = bridge.plan(tmp_path / "out.safetensors", to="orbax").entries
     assert (entry.source, entry.destination, entry.layout) == ("a.weight", "a/kernel/value", "o i -> i o")
+
+
+def test_a_dotted_name_on_jaxs_side_is_told_why_a_slashed_rule_misses_it():
+    with pytest.raises(bridge.BridgeError, match="b.k: .*dots where a rule has slashes"):
+        bridge.plan({"b.k": np.ones(2)}, rules=[bridge.Rule("w", "b/k")], direction="to_torch")

@@ -61,7 +61,7 @@ def _manifest(parsed: Parsed, file: Location) -> Manifest | None:
     if not isinstance(text, bytes):
         return None
     if key == next_key:
-        return Manifest.parse(text, f"The {Manifest.FILE} in {file}")
+        return Manifest.parse_inside(text, file)
     if _MANIFEST_SIGN.match(text):
         raise Damaged(file, f"the {Manifest.FILE} in it has lost its place")
     return None

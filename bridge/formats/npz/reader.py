@@ -94,7 +94,7 @@ def _manifest(file: ByteSource, directory: Directory) -> Manifest:
     text = Window(file, min(start, stop), max(stop - start, 0))
     has_sign = Manifest.SIGN.match(text.head(_SIGN_BYTES).decode("latin-1"))
     if has_sign or file.take(stop, len(MANIFEST_MARK)) == MANIFEST_MARK:
-        return Manifest.parse(text.take(), f"The {Manifest.FILE} in {file.name}")
+        return Manifest.parse_inside(text.take(), file.name)
     return Manifest()
 
 

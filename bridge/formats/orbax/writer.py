@@ -20,6 +20,7 @@ from bridge.core.box import Box, Shape, ceil_div
 from bridge.core.copy import copy_into
 from bridge.core.dtypes import raw
 from bridge.core.tensor import LazyTensor, NumpyTensor
+from bridge.core.text import listed
 from bridge.core.tree import Index, dotted, flatten, is_empty, nest
 from bridge.formats.base import WriteRequest
 from bridge.formats.manifest import Manifest
@@ -53,7 +54,6 @@ from bridge.formats.writer import (
     Room,
     Switch,
     Writer,
-    left_out_warnings,
 )
 
 FILE_NAME = re.compile(r"[A-Za-z0-9][\w.~-]{0,199}(?<!\.__lock)", re.ASCII)
@@ -91,7 +91,7 @@ class TreeWriter(Writer):
         stored = stored_paths(leaves)
         names = {path: dotted(stored[path]) for path, leaf in leaves.items() if not is_empty(leaf)}
         super().__init__(tree, request.manifest.describing(tree, names), request.budget)
-        self.warnings = left_out_warnings(_empty_tensors(tree), lambda path: False, "Orbax")
+        self.warnings = _empty_tensor_warnings(tree)
         self._is_item = is_item
         self._numpy_leaves = request.orbax.numpy_leaves
 
@@ -280,10 +280,12 @@ def _array(leaf: Any) -> LazyTensor | None:
     return None
 
 
-def _empty_tensors(tree: Any) -> dict[str, LazyTensor]:
-    """Those with no elements, which Orbax refuses to save. A target that has one would not find it."""
-    leaves = flatten(tree).items()
-    return {dotted(path): leaf for path, leaf in leaves if isinstance(leaf, LazyTensor) and 0 in leaf.shape}
+def _empty_tensor_warnings(tree: Any) -> list[str]:
+    """A target that has one of these would not find it."""
+    names = [dotted(path) for path, leaf in flatten(tree).items() if isinstance(leaf, LazyTensor) and 0 in leaf.shape]
+    if not names:
+        return []
+    return [f"Orbax holds no empty tensors, so these are kept only in {Manifest.FILE}: {listed(names)}."]
 
 
 def _storable_leaves(tree: Any, all_leaves: bool) -> dict[tuple, Any]:

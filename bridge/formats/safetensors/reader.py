@@ -142,7 +142,7 @@ def _tensor(
 def _pop_manifest(metadata: dict[str, str], file: Location) -> Manifest:
     """Take the bridge.json out of a single file's metadata."""
     if Manifest.FILE in metadata:
-        manifest = Manifest.parse(metadata.pop(Manifest.FILE), f"The {Manifest.FILE} in the metadata of {file}")
+        manifest = Manifest.parse_inside(metadata.pop(Manifest.FILE), file)
         if metadata != {"format": "pt", **manifest.notes.get(METADATA, {})}:
             raise manifest.mismatch("the rest of the metadata has changed")
         return manifest

@@ -112,7 +112,7 @@ class _ZipReader:
         if Manifest.FILE not in self._records:
             return Archive(value)
         text = self._record(Manifest.FILE).take()
-        return Archive(value, Manifest.parse(text, f"{Manifest.FILE} in {name}"))
+        return Archive(value, Manifest.parse_inside(text, name))
 
     def _storage(self, identity: tuple) -> Storage:
         _, kind, key, *_ = identity

@@ -1,11 +1,13 @@
 """Pairs torch's tensors with JAX's arrays: by their names where those agree, and else by structure and shape."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from bridge.core.box import Shape
 from bridge.interop.inference import words
-from bridge.interop.inference.arrangements import Arrangement, arrangements
+from bridge.interop.inference.arrangements import Arrangement, arrangements, usual_order
 from bridge.interop.inference.families import Family, families, numbers_in, projections
 from bridge.interop.inference.models import Models
 from bridge.planning.sections import Framework
@@ -19,6 +21,8 @@ STATISTICS = "batch_stats/"
 _SAME_LAYER = 10.0  # what counts towards a pair's score, beside the likeness of its names, which is at most 2
 _SAME_PARENT = 0.5
 _SAME_LEAVES = 0.25
+_USUAL_LAYOUT = 0.01  # which only breaks a tie
+_OTHER_BIAS = -3.0  # a matrix fits the layer that undoes it too, but their biases differ in size
 
 
 class Pair(NamedTuple):
@@ -59,8 +63,8 @@ class Pairing:
         self.misfits: dict[str, str] = {}
         self._torch_numbers = _numbers_by_outline(map(self._hinted, models.torch_shapes))
         self._jax_numbers = _numbers_by_outline(models.jax_shapes)
-        self._torch_leaves = _leaves_by_layer(models.open_in_torch)
-        self._jax_leaves = _leaves_by_layer(map(self._bare, models.open_in_jax))
+        self._torch_leaves = _leaves_by_layer((name, models.torch_shapes[name]) for name in self.torch)
+        self._jax_leaves = _leaves_by_layer((self._bare(path), models.jax_shapes[path]) for path in self.jax)
 
     def take(self, sources: Iterable[str], targets: Iterable[str]) -> None:
         """Count these as paired."""
@@ -128,10 +132,22 @@ class Pairing:
         if pairs:
             spelled = their_layer.replace("{part}", "_".join(theirs.labels))
             score = words.likeness(words.parted(self._hinted(ours.names[0])).layer, spelled)
-            their_leaves = self._jax_leaves[words.parted(self._bare(theirs.tensors[0])).layer]
-            if self._torch_leaves[our_layer] == their_leaves:
-                score += _SAME_LEAVES
+            score += self._score_of_shapes(pairs[0])
         return _Candidate(ours, theirs, (our_layer, their_layer), pairs, score)
+
+    def _score_of_shapes(self, pair: Pair) -> float:
+        """What the pair's layout, and the other leaves of its two layers, say for or against it."""
+        target = words.parted(self._bare(pair.targets[0]))
+        ours = self._torch_leaves[words.parted(pair.sources[0]).layer]
+        theirs = self._jax_leaves[target.layer]
+        score = _SAME_LEAVES if ours.keys() == theirs.keys() else 0.0
+        bias = words.Kind.BIAS
+        if bias in ours and bias in theirs and ours[bias] * len(pair.sources) != theirs[bias] * len(pair.targets):
+            score += _OTHER_BIAS
+        is_usual = any(one.order == usual_order(len(one.order)) for one in pair.arrangements)
+        if target.leaf == "kernel" and is_usual:
+            score += _USUAL_LAYOUT
+        return score
 
     def _pairs_of(self, ours: Family, theirs: Family) -> list[Pair]:
         """One pair for each of JAX's names, or none unless all fit."""
@@ -247,8 +263,10 @@ def _numbers_by_outline(names: Iterable[str]) -> dict[str, list[tuple[int, ...]]
     return {outline: sorted(found) for outline, found in numbers.items()}
 
 
-def _leaves_by_layer(names: Iterable[str]) -> dict[str, set[words.Kind]]:
-    leaves: dict[str, set[words.Kind]] = {}
-    for layer, _, kind in map(words.parted, names):
-        leaves.setdefault(layer, set()).add(kind)
+def _leaves_by_layer(tensors: Iterable[tuple[str, Shape]]) -> dict[str, dict[words.Kind, int]]:
+    """The kinds of leaf that each layer has, each with its number of elements."""
+    leaves: dict[str, dict[words.Kind, int]] = {}
+    for name, shape in tensors:
+        layer, _, kind = words.parted(name)
+        leaves.setdefault(layer, {})[kind] = math.prod(shape)
     return leaves
