@@ -141,7 +141,7 @@ class Manifest:
         if self.is_inside:
             return BridgeError(
                 f"{self.where} is damaged, or is not what the {self.FILE} in it describes: {fault}. Copy or convert it "
-                f"again. If it was saved again by another program, have that leave out the entry {self.FILE}."
+                f"again. If it was saved again by another program, remove {self.FILE} from its metadata or entries."
             )
         return BridgeError(
             f"{self.where} does not describe the checkpoint beside it: {fault}. If that was saved again by another "
