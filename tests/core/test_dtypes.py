@@ -34,7 +34,10 @@ def test_casts_round_as_torch_does(source, target):
     values = values[~values.isnan()]
     if target == "float8_e4m3fn" and torch.tensor(1e9).to(torch.float8_e4m3fn).float().isnan():
         values = values.clamp(-448, 448)  # older releases of torch overflow to NaN, where we saturate as 2.13 does
-    assert stock.same_bits(bridge.to_torch({"w": values}, dtype=target)["w"], values.to(getattr(torch, target)))
+    expected = values.to(getattr(torch, target))
+    if target == "float16" and torch.tensor(1 + 2**-11 + 2**-40, dtype=torch.float64).half() != 1:
+        expected = values.float().half()  # newer releases round once, where we go by way of float32 as 2.13 does
+    assert stock.same_bits(bridge.to_torch({"w": values}, dtype=target)["w"], expected)
 
 
 @pytest.mark.parametrize("on_disk", [False, True])

@@ -179,11 +179,12 @@ def test_xla_flushes_subnormal_numbers_in_arithmetic():
         assert on_devices(tensor).tobytes() == np.array([0.0, -0.0], tensor.dtype).tobytes()
 
 
-def test_xla_divides_by_way_of_the_reciprocal():
+def test_xla_divides_to_within_one_step():
+    """Some releases go by way of the reciprocal."""
     values = NumpyTensor(np.linspace(1, 2, 1000, dtype=FLOAT32))
     tensor = Computed([values], FLOAT32, lambda x: x / 0.3)
     steps_apart = tensor.load().view(np.int32) - on_devices(tensor).view(np.int32)
-    assert np.abs(steps_apart).max() == 1
+    assert np.abs(steps_apart).max() <= 1
 
 
 def test_xla_quiets_a_signalling_nan_that_it_casts_from_float16():

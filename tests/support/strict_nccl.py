@@ -12,6 +12,7 @@ Where NCCL would refuse, hang or corrupt data, it raises `RuleBroken`, and `rank
 Use it as `ranks.run(size, function, backend=ranks.STRICT[0])`, with tensors and meshes on `ranks.device()`.
 """
 
+import os
 import zlib
 from collections import Counter
 from contextlib import contextmanager
@@ -47,6 +48,7 @@ def install(with_gloo):
     `with_gloo` says that the job will name "cpu:gloo" too, which torch does not tell a back end.
     """
     mock_gpu.install()
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # torch 2.16's flight recorder fails on a back end written in Python
     dist.Backend.register_backend(NAME, partial(_create, with_gloo), extended_api=True, devices=[mock_gpu.TYPE])
     dist.Backend.backend_capability["gloo"].append(mock_gpu.TYPE)  # it claims CUDA too, but sends only from the host
     return torch.device(mock_gpu.TYPE, 0)
