@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 
 from bridge.core.elementwise import unmoved
 from bridge.core.ranks import Ranks
@@ -133,4 +133,4 @@ def _on_its_gpu(root: LazyTensor) -> Choice | None:
         return None
     device = meshes.jax_device(place)
     is_same = is_torchs_too(device) and device.local_hardware_id == place.index
-    return Choice(SingleDeviceSharding(device)) if is_same else None
+    return Choice(make_single_device_sharding(device)) if is_same else None

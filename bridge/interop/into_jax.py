@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh, make_single_device_sharding
 
 from bridge.core import dtypes
 from bridge.core.elementwise import cast, unmoved
@@ -100,7 +100,7 @@ class IntoJax:
         if self._mesh is not None:
             return shardings.by_rows(tensor.shape, self._mesh)
         device = None if within_jax.is_on_jax_devices(tensor, inputs) else default_device()
-        return Choice(None if device is None else SingleDeviceSharding(device))
+        return Choice(None if device is None else make_single_device_sharding(device))
 
     def _check_can_be_global(self, output: Output, from_torch: TorchShardings) -> None:
         has_destination = self._has_like or self._mesh is not None

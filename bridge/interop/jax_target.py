@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from bridge.core.box import Box, Shape
 from bridge.core.errors import BridgeError
@@ -89,7 +89,7 @@ class JaxTarget:
             return jax.block_until_ready(jax.device_put(memory))
         data = memory if isinstance(memory, np.ndarray) else _adopted(memory)
         kind = self.sharding.memory_kind
-        places = [SingleDeviceSharding(device, memory_kind=kind) for device in self._devices[box]]
+        places = [make_single_device_sharding(device, memory_kind=kind) for device in self._devices[box]]
         return jax.block_until_ready([jax.device_put(data, place) for place in places])
 
     def assemble(self, shards: Sequence[Any]) -> jax.Array:

@@ -1,8 +1,8 @@
 """Makes a process group of any ranks, without the others. The private names of torch that this takes are all here.
 
-`new_group(use_local_synchronization=True)` cannot do it. It names the group by how many a rank is in already, so its
-members may look for each other under different names. With `device_id=`, it splits the communicator of the whole job,
-for which NCCL needs every rank. And it ignores the job's timeout.
+`new_group(use_local_synchronization=True)` cannot do it. It names the group by how many a rank has made already, so
+its members may look for each other under different names. With `device_id=`, it splits the communicator of the whole
+job, for which NCCL needs every rank. And it ignores the job's timeout.
 """
 
 import weakref

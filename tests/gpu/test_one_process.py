@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from jax._src.xla_bridge import backends_are_initialized
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 import bridge
@@ -107,7 +107,7 @@ def test_unaligned_and_pinned_tensors_and_those_on_other_gpus(device, copy):
 @on_either
 def test_a_target_in_pinned_host_memory(device, tmp_path):
     state = {"w": stock.noise((5, 3)).to(device)}
-    sharding = SingleDeviceSharding(jax.devices(device)[0], memory_kind="pinned_host")
+    sharding = make_single_device_sharding(jax.devices(device)[0], memory_kind="pinned_host")
     like = {"w": jax.ShapeDtypeStruct((5, 3), "float32", sharding=sharding)}
     bridge.convert(state, tmp_path / "saved")
     for source in (state, tmp_path / "saved"):

@@ -78,7 +78,8 @@ def _with_nccl_alone():
     dist.all_gather_object([None] * 3, rank, group)
     _from_0_to_1(group, {0: _ones(1)}, {0: _ones(1)})
 
-    dist.new_group([0, 2])  # ranks 0 and 1 are now in different numbers of groups, so they name the next differently
+    if rank == 0:  # ranks 0 and 1 then have made different numbers of groups, so they name the next differently
+        dist.new_group([0], use_local_synchronization=True)
     if rank < 2:
         pair = dist.new_group([0, 1], use_local_synchronization=True)
         with _hanging("under one name"):

@@ -46,7 +46,7 @@ def placed(value, devices, *spec, **options):
     sharding = NamedSharding(Mesh(devices, ("a", "b")[: devices.ndim]), P(*spec), **options)
     indexes = sharding.addressable_devices_indices_map(value.shape)
     shards = [
-        jax.device_put(value[index], jax.sharding.SingleDeviceSharding(device, **options))
+        jax.device_put(value[index], jax.sharding.make_single_device_sharding(device, **options))
         for device, index in indexes.items()
     ]
     return jax.make_array_from_single_device_arrays(value.shape, sharding, shards, dtype=value.dtype)

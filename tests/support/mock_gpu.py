@@ -113,6 +113,8 @@ def _run_on_host(operation, *args, **kwargs):
 class _Finished:
     """A stream or an event, on which there is never anything to wait for."""
 
+    stream_id = device_index = device_type = 0
+
     def __init__(self, *args, **kwargs):
         pass
 

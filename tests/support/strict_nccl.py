@@ -49,6 +49,7 @@ def install(with_gloo):
     """
     mock_gpu.install()
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # torch 2.16's flight recorder fails on a back end written in Python
+    dist.distributed_c10d._DistributedBackendOptions = SimpleNamespace  # 2.16's takes only a parent written in C++
     dist.Backend.register_backend(NAME, partial(_create, with_gloo), extended_api=True, devices=[mock_gpu.TYPE])
     dist.Backend.backend_capability["gloo"].append(mock_gpu.TYPE)  # it claims CUDA too, but sends only from the host
     return torch.device(mock_gpu.TYPE, 0)
