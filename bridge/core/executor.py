@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from bridge.core.blocks import Block
@@ -20,6 +20,7 @@ R = TypeVar("R")
 
 _TINY_BYTES = 4096  # the blocks of tensors this small run in batches, and the threads take turns at those
 _TINY_AT_ONCE = 64
+_SMALL_BYTES = 1 << 16  # the threads take turns at cutting blocks this small from their slabs, too
 _TURN_SECONDS = 0.05  # how long a thread waits for its turn
 
 
@@ -100,7 +101,8 @@ def _run_local(work: Callable[[int], R], blocks: Sequence[Block], series: list[l
         if isinstance(task, int):
             results[task] = work(task)
         elif isinstance(task, Slab):
-            with reader.holding(task):
+            are_small = task.block.nbytes <= _SMALL_BYTES * len(task.positions)
+            with reader.holding(task), _if_soon_free(turn) if are_small else nullcontext():
                 results.update((position, work(position)) for position in task.positions)
         else:
             with _if_soon_free(turn):
@@ -113,9 +115,9 @@ def _run_local(work: Callable[[int], R], blocks: Sequence[Block], series: list[l
 
 @contextmanager
 def _if_soon_free(turn: threading.Lock) -> Iterator[None]:
-    """Take turns at work on tiny tensors, unless the disk is so slow that waiting for it side by side pays.
+    """Take turns at work on small tensors, unless the disk is so slow that waiting for it side by side pays.
 
-    That work is all Python, and threads that hand each other the interpreter at every system call take twice as long.
+    That work is mostly Python, and threads that hand each other the interpreter at every system call lose time.
     """
     has_turn = turn.acquire(timeout=_TURN_SECONDS)
     try:

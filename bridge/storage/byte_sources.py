@@ -71,6 +71,10 @@ class ByteSource:
 
     def take(self, offset: int = 0, size: int | None = None) -> bytes:
         """A short run, by default up to the end. It is for metadata, and not for tensor data."""
+        return bytes(self.take_buffer(offset, size))
+
+    def take_buffer(self, offset: int = 0, size: int | None = None) -> bytearray:
+        """As `take`, in a buffer that the caller may change."""
         if size is None:
             size = self.size - offset
         window = Window(self, offset, size)
@@ -78,7 +82,7 @@ class ByteSource:
         out = bytearray(size)
         if size:
             window.read([0], memoryview(out))
-        return bytes(out)
+        return out
 
     def head(self, size: int) -> bytes:
         """The first `size` bytes, or all of them if there are fewer."""

@@ -118,7 +118,7 @@ def read(folder: CheckpointFolder) -> Metadata:
     prefetch(folder[name] for name in metadata.files)
     for name in metadata.files:
         with parsing(folder.location / name):
-            metadata.add(inert.load(folder[name].take(), _stand_ins()).fields)
+            metadata.add(inert.load(folder[name].take_buffer(), _stand_ins()).fields)
     return metadata
 
 

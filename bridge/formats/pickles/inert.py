@@ -219,10 +219,12 @@ class _InertUnpickler(pickle.Unpickler):
         return self._storage(identity)
 
 
-def load(data: bytes, classes: StandIns | None = None, storage: Callable[[Any], Any] | None = None) -> Any:
-    """Plain values and records. `classes` stand in for some globals, and `storage` resolves persistent ids."""
-    rest = bytearray(data)
-    del data
+def load(data: bytes | bytearray, classes: StandIns | None = None, storage: Callable[[Any], Any] | None = None) -> Any:
+    """Plain values and records. `classes` stand in for some globals, and `storage` resolves persistent ids.
+
+    A bytearray is used up, which spares a copy of a large pickle.
+    """
+    rest = data if isinstance(data, bytearray) else bytearray(data)
     is_pruned = len(rest) >= _LARGE_BYTES and prune(rest)
     if not is_pruned:
         length(rest)  # raises for a pickle that could exhaust the memory

@@ -108,7 +108,7 @@ class _ZipReader:
             raise BridgeError(f"{name} is a zip file, but no torch.save checkpoint. Save a state dict instead.")
         if "byteorder" in self._records and self._record("byteorder").take() != b"little":
             raise _big_endian(name)
-        value = interpret(inert.load(self._record(PICKLE).take(), storage=self._storage))
+        value = interpret(inert.load(self._record(PICKLE).take_buffer(), storage=self._storage))
         if Manifest.FILE not in self._records:
             return Archive(value)
         text = self._record(Manifest.FILE).take()
