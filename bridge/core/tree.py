@@ -147,19 +147,24 @@ def nest(entries: Mapping[KeyPath, Any]) -> Any:
         if not isinstance(node, _Branch) or path[-1] in node:
             raise BridgeError(f"{slashed(path)} is both an entry and the parent of another. Rename one of them.")
         node[path[-1]] = leaf
-    return _as_containers(root)
+    return _as_containers(root, ())
 
 
-def _as_containers(node: Any) -> Any:
-    """`node` with each branch made a dict, or a list if all its keys are positions."""
+def _as_containers(node: Any, path: KeyPath) -> Any:
+    """`node`, which is at `path`, with each branch made a dict, or a list if all its keys are positions."""
     if not isinstance(node, _Branch):
         return node
     if not node or not all(isinstance(key, Index) for key in node):
-        return {key: _as_containers(child) for key, child in node.items()}
-    last = max(node)
-    if min(node) < 0 or last >= limits.ENTRIES:
-        raise BridgeError(f"A list position is outside 0 to {limits.ENTRIES:,}, which is the limit.")
-    return [_as_containers(node.get(position)) for position in range(last + 1)]
+        return {_as_dict_key(key): _as_containers(child, (*path, key)) for key, child in node.items()}
+    for position in node:
+        if not 0 <= position < limits.ENTRIES:
+            raise BridgeError(f"{dotted((*path, position))}: a list's positions go from 0 to {limits.ENTRIES:,}.")
+    return [_as_containers(node.get(position), (*path, position)) for position in range(max(node) + 1)]
+
+
+def _as_dict_key(key: Any) -> Any:
+    """Beside names, a position is a plain int."""
+    return int(key) if isinstance(key, Index) else key
 
 
 def branch(tree: Any, path: KeyPath) -> Any:

@@ -333,6 +333,8 @@ def leads_to(file, message):
     """Whether an error names the file or an entry. A lost file that no other lists leaves only its folder to name."""
     if file.name in message or re.search(ENTRY_LINE, message) or "never committed" in message:
         return True
+    if file.name.endswith("optim_states.pt") and "or a partition is damaged" in message:
+        return True
     return not file.exists() and bool(re.search(ONLY_A_FOLDER, message))
 
 
@@ -440,3 +442,33 @@ def test_the_file_that_leads_to_the_weights_is_named(name, file, content, tmp_pa
     source = SAMPLES[name](tmp_path).source
     replace_file(source / file, content)
     assert file in refusal(bridge.open, source, whole=True)
+
+
+def orbax_list_with(change, folder):
+    """A checkpoint of a list, with a change to the keys that lead to its second item."""
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder, {"rows": [np.zeros(2), np.ones(2)]})
+    metadata = json.loads((folder / "_METADATA").read_text())
+    change(metadata["tree_metadata"]["('rows', '1')"]["key_metadata"])
+    (folder / "_METADATA").write_text(json.dumps(metadata))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (list.clear, "_METADATA is damaged"),
+        (setting(1, "key", to="0"), "_METADATA is damaged"),
+        (setting(1, "key", to="-7"), "rows.-7: "),
+    ],
+)
+def test_an_orbax_leaf_without_a_sound_path_is_refused(change, words, tmp_path):
+    assert words in refusal(bridge.open, orbax_list_with(change, tmp_path / "in"))
+
+
+def test_a_position_beside_a_name_becomes_a_key_that_torch_loads(tmp_path):
+    source = orbax_list_with(setting(1, "key_type", to=2), tmp_path / "in")
+    bridge.convert(source, tmp_path / "out.pt")
+    assert bridge.verify(tmp_path / "out.pt").ok
+    rows = torch.load(tmp_path / "out.pt")["rows"]
+    assert {key: row.tolist() for key, row in rows.items()} == {0: [0, 0], "1": [1, 1]}

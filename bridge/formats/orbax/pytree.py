@@ -98,11 +98,16 @@ def _schema(folder: CheckpointFolder, metadata: Any) -> Schema:
     if TREE not in folder:
         return Schema()
     try:
-        return Schema.parse(metadata)
+        schema = Schema.parse(metadata)
     except (LookupError, TypeError, AttributeError, ValueError):
         from bridge.formats.orbax import fallback
 
         return fallback.read_schema(folder.location / TREE, metadata)
+    entries = metadata["tree_metadata"]
+    has_lost_path = () in schema.leaves and "()" not in entries
+    if has_lost_path or len(schema.leaves) < len(entries):
+        raise Damaged(folder.location / TREE, "a leaf has no path of its own")
+    return schema
 
 
 class _Leaves:

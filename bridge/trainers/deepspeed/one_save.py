@@ -63,7 +63,10 @@ def check_same_step(states: ModelStates, masters: Mapping[str, LazyTensor], opti
         return []
     copies = _copies(states, masters)
     if not module_is_rounded(states, masters):
-        raise Damaged(states.location, "its weights are not those of the partitions, so they are of two saves")
+        raise Damaged(
+            states.location,
+            "its weights are not those of the partitions, so they are of two saves, or a partition is damaged",
+        )
     if not copies and is_read and _has_other_rates(states, optimizer):
         raise Damaged(states.location, "its learning rates are not those of the partitions, so they are of two saves")
     if copies or not steps or states.steps_taken is None:
