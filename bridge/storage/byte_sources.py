@@ -103,6 +103,9 @@ class ByteSource:
             crc = zlib_ng.crc32(data, crc)
         return crc
 
+    def use_up_to(self, stop: int) -> None:
+        """Learn that a tensor ends here. A checksum then does not wait for the padding after the last one."""
+
     def audit(self) -> None:
         """Read every byte, and raise if that fails or a checksum does."""
         self.crc()
@@ -183,7 +186,17 @@ class Checked(ByteSource):
         self._mismatch = mismatch or partial(Damaged, base.name)
         self._unread = base.size if used is None else used
         self._sum = 0
+        self._last_stop = 0
+        self._padding = 0
         self._lock = threading.Lock()
+
+    def use_up_to(self, stop: int) -> None:
+        """Take what follows the last tensor for padding, unless it is long, and most of the bytes."""
+        self._last_stop = max(self._last_stop, stop)
+        rest = self.size - self._last_stop
+        padding = rest if rest <= max(self._last_stop, _BUFFER_BYTES) else 0
+        self._unread += self._padding - padding
+        self._padding = padding
 
     def read(self, offsets: Sequence[int], out: memoryview) -> None:
         """Read the runs, and check the sum if they are the last."""
@@ -195,6 +208,8 @@ class Checked(ByteSource):
             is_last = 0 < self._unread <= len(out)
             self._unread -= len(out)
             self._sum ^= share
+        if is_last and self._padding:
+            self._sum ^= Window(self.base, self.size - self._padding, self._padding).crc()
         if is_last and self._sum != self.checksum:
             self._unread = 1  # stays suspect for later readers, unless the audit passes
             self.audit()  # the sum is also off if some bytes were read twice, or padding was not

@@ -40,9 +40,15 @@ class StridedTensor(LazyTensor):
         if not is_natural or len(strides) != len(self.shape):
             raise Damaged(byte_source.name, "a tensor has impossible strides")
         self._strides = tuple(stride * dtype.itemsize for stride in strides)
-        last = self._byte_at([size - 1 for size in self.shape])
-        if self.nbytes and last + dtype.itemsize > byte_source.size:
+        if self.stop > byte_source.size:
             raise Damaged(byte_source.name, f"{byte_source.size:,} bytes are too few for a {self!r} tensor")
+
+    @property
+    def stop(self) -> int:
+        """The offset after its last byte, or 0 if it has none."""
+        if not self.nbytes:
+            return 0
+        return self._byte_at([size - 1 for size in self.shape]) + self.dtype.itemsize
 
     @property
     def order(self) -> Shape:

@@ -106,6 +106,22 @@ def test_a_flipped_bit_in_a_tensor_fails_verify_and_convert(kind, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("max_memory", [500, "512MiB"])
+@pytest.mark.parametrize("rows", [[slice(0, 37)], [slice(0, 30), slice(30, 37)]], ids=["one view", "two views"])
+def test_a_flipped_bit_in_a_padded_storage_fails_convert(rows, max_memory, tmp_path):
+    padded = STATE["model"]["w"]
+    state = {f"w{index}": padded[part] for index, part in enumerate(rows)}
+    file = tmp_path / "in.pt"
+    torch.save(state, file)
+    bridge.convert(file, tmp_path / "sound.pt", max_memory=max_memory)
+    stock.assert_identical(torch.load(tmp_path / "sound.pt"), state)
+
+    run = stock.numpy(padded)[20, :4].tobytes()
+    file.write_bytes(file.read_bytes().replace(run, bytes([run[0] ^ 1]) + run[1:]))
+    with pytest.raises(bridge.BridgeError, match="checksum"):
+        bridge.convert(file, tmp_path / "out.pt", max_memory=max_memory)
+
+
 @pytest.mark.parametrize(
     ("kind", "file", "old", "new"),
     [

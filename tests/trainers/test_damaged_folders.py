@@ -333,6 +333,8 @@ def leads_to(file, message):
     """Whether an error names the file or an entry. A lost file that no other lists leaves only its folder to name."""
     if file.name in message or re.search(ENTRY_LINE, message) or "never committed" in message:
         return True
+    if file.name == ".metadata" and f"{file.parent} " in message:
+        return True
     if file.name.endswith("optim_states.pt") and "or a partition is damaged" in message:
         return True
     return not file.exists() and bool(re.search(ONLY_A_FOLDER, message))
@@ -434,6 +436,7 @@ def test_a_file_that_a_run_can_do_without_is_warned_of(name, file, content, tmp_
     ("name", "file", "content"),
     [
         ("trainer-frozen", "model.safetensors.index.json", None),
+        ("trainer-fsdp-full", "pytorch_model_fsdp.bin", None),
         ("trainer-lora", "adapter_model.safetensors", None),
         ("zero0", "latest", b"global_step\xcc"),
     ],

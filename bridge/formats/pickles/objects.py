@@ -209,7 +209,9 @@ class Interpreter:
 
         view = (storage, offset, tuple(shape), tuple(strides), dtype, *sorted(flags))
         if view not in self._views:  # equal views of one storage are one tensor: a tie
-            tensor: LazyTensor = StridedTensor(storage.source, shape, dtype, strides, offset)
+            stored = StridedTensor(storage.source, shape, dtype, strides, offset)
+            storage.source.use_up_to(stored.stop)  # FSDP's tensors are views of padded storages
+            tensor: LazyTensor = stored
             if flags.get("conj"):
                 tensor = Computed([tensor], dtype, np.conjugate)
             if flags.get("neg"):

@@ -179,6 +179,9 @@ def _check_is_finished(state: SavedState) -> None:
     if OPTIMIZER in state.tree and _SCHEDULER not in state.tree:
         raise Unfinished(state.location, f"{_SCHEDULER_FILE} is missing")
     if OPTIMIZER not in state.tree and (_SCHEDULER in state.tree or RANDOM_STATES in state.tree):
+        for fsdp_weights, optimizer in _OPTIMIZER_BESIDE.items():
+            if optimizer in state.names:
+                raise Unfinished(state.location, f"{fsdp_weights} is missing, which FSDP saves beside {optimizer}")
         raise BridgeError(
             f"{state.location} lacks {_OPTIMIZER_FILE}, so the Trainer would resume with a fresh optimizer. Copy the "
             "checkpoint again. If the file was deleted to save room, open the folder without whole for its weights."
