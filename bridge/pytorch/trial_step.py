@@ -34,11 +34,15 @@ def load_slots(optimizer: Optimizer, slots: list[Slots], groups: Sequence[Group]
         members = [next(indices) for _ in live["params"]]
         param_groups.append({**live, **settings, "params": members})
     state = {index: own for index, own in enumerate(slots) if own}
-    optimizer.load_state_dict({"state": state, "param_groups": param_groups})
+    state_dict = {"state": state, "param_groups": param_groups}
     if _loads_by_itself(optimizer):
+        optimizer.load_state_dict(state_dict)
         return
 
-    # Torch has cast every slot but the step to its parameter's dtype and device.
+    # Torch casts every slot but the step to its parameter's dtype and device. That is undone, so it needs no warning.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts", FutureWarning)
+        optimizer.load_state_dict(state_dict)
     for parameter, own in zip(parameters, slots, strict=True):
         for slot, value in own.items():
             was_kept = torch.is_tensor(value) and value.dtype == parameter.dtype and value.device == parameter.device

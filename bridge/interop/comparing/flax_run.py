@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax import linen, nnx
+from flax.core import axes_scan
 
 from bridge.core.errors import InvalidType, InvalidValue
 from bridge.core.tree import flatten
@@ -79,7 +81,7 @@ class FlaxRun:
 
     def _intercept(self, method: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
         module = context.module
-        if not self.is_linen or module.scope is None or context.method_name == "setup":
+        if not self.is_linen or module.scope is None or context.method_name == "setup" or _is_dry_run_of_scan():
             return method(*args, **kwargs)
         if self.state is None:
             self.state = jax.tree.map(_concrete_or_abstract, module.variables)
@@ -103,6 +105,12 @@ class FlaxRun:
             return self._record(path, functools.partial(method, module), args, kwargs)
 
         return recorded
+
+
+def _is_dry_run_of_scan() -> bool:
+    """Whether `linen.scan` is tracing its body to find what is constant. It would take a callback for a dependency."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is vars(axes_scan))
+    return any(frame.f_locals.get("init_mode") for frame in frames)
 
 
 def _own_methods(kind: type) -> dict[str, Callable[..., Any]]:
